@@ -1,0 +1,35 @@
+"""Softmax along one axis, and its gradient."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gatedffn_kernels.errors import InputError
+
+FORMULA = "exp(xᵢ)/Σⱼ exp(xⱼ) along axis"
+
+
+def softmax(x: Tensor, axis: int = -1) -> Tensor:
+    """−∞ masks an entry, and a lone +∞ takes all the weight. A row with no limit (all −∞, two +∞, a NaN) is NaN."""
+    if not -x.ndim <= axis < x.ndim:
+        raise InputError(f"axis is {axis}, but x has {x.ndim} axes")
+    y = torch.softmax(x, axis)
+    if x.numel() and math.isnan(y.select(axis, 0).sum()):  # torch makes a whole row NaN, or none of it
+        infinite = x == math.inf
+        has_limit = (infinite.sum(axis, keepdim=True) == 1) & ~x.isnan().any(axis, keepdim=True)
+        y = torch.where(has_limit, infinite.to(y.dtype), y)
+    return y
+
+
+def softmax_dx(x: Tensor, grad: Tensor, axis: int = -1) -> Tensor:
+    """y ⊙ (grad − Σ grad ⊙ y)"""
+    if grad.shape != x.shape:
+        raise InputError(f"grad has shape {list(grad.shape)}, but x has {list(x.shape)}")
+    y = softmax(x.double(), axis)
+    if x.numel() == 0:
+        return torch.empty_like(x)
+    # A shift of grad changes nothing. This one keeps the difference from cancelling where y is nearly 1.
+    shifted = grad.double() - grad.gather(axis, y.argmax(axis, keepdim=True))
+    shifted -= (shifted * y).sum(axis, keepdim=True)
+    return shifted.mul_(y).to(x.dtype)

@@ -1,0 +1,13 @@
+"""A module that a source holds, known by name and shape before any weight is read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gatedffn_kernels import Weights
+
+
+@dataclass(frozen=True)
+class Block:
+    name: str
+    shapes: Weights  # on torch's meta device
+    load: Callable[[], Weights]  # reads this block alone, into host memory that no file backs

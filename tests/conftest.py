@@ -1,0 +1,7 @@
+import os
+
+import torch
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it defines a kernel, so it must precede any import
