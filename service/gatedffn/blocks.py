@@ -11,3 +11,7 @@ class Block:
     name: str
     shapes: Weights  # on torch's meta device
     load: Callable[[], Weights]  # reads this block alone, into host memory that no file backs
+
+
+# A source's blocks by name. Opening one may cost a request to the hub, so only those that are wanted get opened.
+Listing = dict[str, Callable[[], Block]]

@@ -1,0 +1,1 @@
+"""The FFN blocks of a transformers checkpoint, in a folder or on the Hugging Face hub."""

@@ -1,0 +1,73 @@
+"""A module file: one block as safetensors, with its activation in the metadata."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import torch
+from torch import Tensor
+
+from gatedffn.blocks import Block
+from gatedffn.checkpoints.tensor_file import TensorFile
+from gatedffn.errors import SetupError, quote
+from gatedffn_kernels import InputError, Weights
+from gatedffn_kernels.activations import find_variant
+
+FORMAT_VERSION = "1"
+PARAMETERS = ("alpha", "beta")
+
+
+def read_block(path: Path, name: str, activation: str | None = None) -> Block:
+    """Reads the header. The block's `load` raises if the file has changed since."""
+    file = TensorFile.open(path)
+    version = file.metadata.get("format_version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise SetupError(
+            f"{path} has format_version {quote(version)}, but this gatedffn reads version {FORMAT_VERSION}; upgrade it"
+        )
+    variant = file.metadata.get("activation", activation)
+    if variant is None:
+        raise SetupError(f'{path} does not name its activation; put "activation" in its metadata, or give --activation')
+    weights = partial(_weights, file, variant)
+    block = Block(name, weights(lambda key: file.entries[key].meta(key)), partial(weights, file.read))
+    check_activation(block, activation)
+    return block
+
+
+def check_activation(block: Block, activation: str | None) -> None:
+    """--activation supplies what a module file leaves out. It never overrides what a source says."""
+    if activation is None:
+        return
+    try:
+        function, gated = find_variant(activation)
+    except InputError as error:
+        raise SetupError(f"--activation: {error}") from None
+    outline = block.shapes.outline
+    if function is not outline.activation or (gated and not outline.gated):
+        raise SetupError(
+            f"--activation is {activation}, but the source of {block.name} says that it is {outline.variant}; "
+            "leave the flag out, as it is only for module files that name no activation"
+        )
+
+
+def _weights(file: TensorFile, variant: str, read: Callable[[str], Tensor]) -> Weights:
+    tensors = {name: read(name) for name in file.entries}
+    try:
+        alpha, beta = (_parameter(name, file.metadata.get(name), tensors.pop(name, None)) for name in PARAMETERS)
+        return Weights.named(tensors, variant, alpha, beta)
+    except InputError as error:
+        raise SetupError(f"{file.path}: {error}") from None
+
+
+def _parameter(name: str, text: str | None, tensor: Tensor | None) -> Tensor | None:
+    if text is None:
+        return tensor
+    if tensor is not None:
+        raise InputError(f"{name} is both a tensor and in the metadata; give one")
+    try:
+        return torch.tensor(msgspec.json.decode(text, type=float | list[float]), dtype=torch.float64)
+    except msgspec.DecodeError:
+        raise InputError(
+            f"{name} in the metadata is {quote(text)}, but must be a JSON number or a list of them"
+        ) from None
