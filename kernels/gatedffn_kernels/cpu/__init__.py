@@ -1,0 +1,17 @@
+"""The fused CPU back end: loops in numba around explicit LLVM vectors, on torch's OpenMP threads.
+
+ffn          the loops over rows, panels and depth; start here
+packing      how weights are laid out
+microkernel  one tile of a matrix product, in registers
+pointwise    activations and derivatives alone
+matrices     memory as compiled code sees it, in any float dtype
+vectors      the formulas, traced into vector instructions
+threads      tasks shared among threads
+machine      the vector width and tile size for this CPU
+compiler     numba's options and its cache on disk
+"""
+
+from gatedffn_kernels.cpu.ffn import FFN
+from gatedffn_kernels.cpu.pointwise import elementwise, warm_up
+
+__all__ = ["FFN", "elementwise", "warm_up"]

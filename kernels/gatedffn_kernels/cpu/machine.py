@@ -1,0 +1,19 @@
+"""The vector width and tile size for the CPU that numba compiles for, which NUMBA_CPU_FEATURES can override."""
+
+from numba.core import codegen, config
+
+FEATURES: str = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+
+
+def _has(feature: str) -> bool:
+    return f"+{feature}" in FEATURES.split(",")
+
+
+LINE = 64  # bytes in a cache line
+LANES = 16 if _has("avx512f") else 8 if _has("avx") else 4  # float32 values in a register
+BFLOAT16_DOT = _has("avx512bf16")
+
+# A tile's sums take 24 of 32 registers, or 12 of 16. The rest hold one row of a panel and one value of x.
+TILE_ROWS = 6
+TILE_REGISTERS = 4 if _has("avx512f") or _has("neon") else 2
+PANEL = TILE_REGISTERS * LANES  # columns

@@ -1,0 +1,136 @@
+"""One tile of a matrix product: up to TILE_ROWS rows of x by one panel of weights, summed in registers.
+
+A step takes two rows k and k + 1 of the panel. It widens each to float32 in registers, which is exact, and adds its
+product with x[row, k] to every row's sums. A sum's terms come in the same order whatever the tile's height.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import product
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from gatedffn_kernels.cpu.compiler import intrinsic
+from gatedffn_kernels.cpu.machine import BFLOAT16_DOT, LANES, LINE, PANEL, TILE_REGISTERS, TILE_ROWS
+from gatedffn_kernels.cpu.matrices import BFLOAT16, DTYPES, SIZES, offset, read
+from gatedffn_kernels.cpu.vectors import F32, I32, I64, POINTER, call, constant, switch
+
+# A method is the dtype of the weights, with x in float32; or this, with both in bfloat16.
+DOT = len(DTYPES)
+METHODS = range(DOT + BFLOAT16_DOT)
+
+REGISTER, PAIRS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+
+
+class _BFloat16(ir.Type):  # type: ignore[misc]
+    """LLVM has this type, but llvmlite does not."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+DOT_OPERAND = ir.VectorType(_BFloat16(), 2 * LANES)
+
+
+@intrinsic
+def multiply_tile(
+    typer: Any,
+    method: Any,
+    rows: Any,
+    x: Any,
+    x_stride: Any,
+    weights: Any,
+    depth: Any,
+    sums: Any,
+    accumulate: Any,
+    ahead: Any,
+    pace: Any,
+) -> tuple[Any, Any]:
+    """sums [rows, PANEL] = x [rows, depth]·weights [depth, PANEL], added to what they held if `accumulate`.
+
+    For each cache line of weights that it reads, it prefetches at `ahead` and moves that on by `pace` bytes.
+    """
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> None:
+        method, rows, *rest = arguments
+
+        def run(method: int, rows: int) -> None:
+            builder.call(_define_tile(builder.module, method, rows), rest)
+
+        index = builder.add(builder.mul(method, I64(TILE_ROWS)), builder.sub(rows, I64(1)))
+        switch(builder, index, [partial(run, *each) for each in product(METHODS, range(1, TILE_ROWS + 1))])
+
+    return types.none(*[types.int64] * 10), emit
+
+
+def _define_tile(module: ir.Module, method: int, rows: int) -> ir.Function:
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 8), f"tile_{method}_{rows}")
+    function.linkage = "internal"
+    function.attributes.add("noinline")  # so that each has the registers to itself
+    builder = ir.IRBuilder(function.append_basic_block())
+    x, x_stride, weights, depth, sums, accumulate, ahead, pace = function.args
+    x, weights, sums, ahead = (builder.inttoptr(each, POINTER) for each in (x, weights, sums, ahead))
+    step_bytes = 2 * PANEL * SIZES[BFLOAT16 if method == DOT else method]
+    lines = max(1, step_bytes // LINE)
+    x_rows = [offset(builder, x, row, x_stride) for row in range(rows)]
+    tile = [[cgutils.alloca_once_value(builder, constant(REGISTER, 0)) for _ in range(TILE_REGISTERS)] for _ in x_rows]
+
+    with cgutils.for_range(builder, builder.lshr(depth, I64(1))) as step:
+        for line in range(lines):
+            _prefetch(
+                builder, offset(builder, ahead, builder.add(builder.mul(step.index, I64(lines)), I64(line)), pace)
+            )
+        for k, panel_row in enumerate(_panel_rows(builder, method, offset(builder, weights, step.index, step_bytes))):
+            for x_row, totals in zip(x_rows, tile, strict=True):
+                x_at = offset(builder, offset(builder, x_row, step.index, 4 if method == DOT else 8), k, 4)
+                value = _broadcast(builder, builder.load(x_at, typ=F32, align=2))
+                for total, weight in zip(totals, panel_row, strict=True):
+                    builder.store(_multiply_add(builder, method, value, weight, builder.load(total)), total)
+
+    places = [(total, offset(builder, sums, index, 4 * LANES)) for index, total in enumerate(sum(tile, []))]
+    with builder.if_then(builder.icmp_signed("!=", accumulate, I64(0))):
+        for total, place in places:
+            builder.store(builder.fadd(builder.load(total), builder.load(place, typ=REGISTER)), total)
+    for total, place in places:
+        builder.store(builder.load(total), place)
+    builder.ret_void()
+    return function
+
+
+def _panel_rows(builder: ir.IRBuilder, method: int, weights: ir.Value) -> Iterator[list[ir.Value]]:
+    """The registers of row k, then of row k + 1. DOT takes both rows at once."""
+
+    def pairs(start: ir.Value) -> list[ir.Value]:
+        return [builder.load(offset(builder, start, index, 4 * LANES), typ=PAIRS) for index in range(TILE_REGISTERS)]
+
+    if method == DOT:
+        yield pairs(weights)
+    elif method == BFLOAT16:
+        yield [builder.bitcast(builder.shl(each, constant(PAIRS, 16)), REGISTER) for each in pairs(weights)]
+        # No registers are left to hold the pairs meanwhile, so LLVM must not see that it has loaded them before.
+        again = builder.asm(ir.FunctionType(POINTER, [POINTER]), "", "=r,0", [weights], side_effect=True)
+        yield [builder.bitcast(builder.and_(each, constant(PAIRS, 0xFFFF0000)), REGISTER) for each in pairs(again)]
+    else:
+        for k in range(2):
+            columns = range(k * PANEL, (k + 1) * PANEL, LANES)
+            yield [read(builder, offset(builder, weights, each, SIZES[method]), method, LANES) for each in columns]
+
+
+def _multiply_add(builder: ir.IRBuilder, method: int, x: ir.Value, weights: ir.Value, total: ir.Value) -> ir.Value:
+    if method == DOT:
+        operands = (builder.bitcast(each, DOT_OPERAND) for each in (x, weights))
+        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", REGISTER, total, *operands)
+    return call(builder, f"llvm.fmuladd.v{LANES}f32", REGISTER, x, weights, total)
+
+
+def _broadcast(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    first = builder.insert_element(ir.Constant(REGISTER, ir.Undefined), value, I32(0))
+    return builder.shuffle_vector(first, first, constant(PAIRS, 0))
+
+
+def _prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
+    for_reading, into_l2, data = I32(0), I32(2), I32(1)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_l2, data)

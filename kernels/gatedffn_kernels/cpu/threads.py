@@ -1,0 +1,94 @@
+"""Tasks shared among the threads of torch's OpenMP runtime.
+
+One pool for both means that neither's idle threads spin against the other's work. A parallel region entered directly
+also costs a tenth of numba's `prange`, and any number of threads may enter one at once.
+"""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numba
+import torch
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+
+from gatedffn_kernels.cpu.compiler import OPTIONS, inlined, intrinsic
+from gatedffn_kernels.cpu.machine import LINE
+from gatedffn_kernels.cpu.matrices import reserve
+from gatedffn_kernels.cpu.vectors import I32, I64, POINTER, call
+
+MOST_THREADS = 256
+
+# GNU's, LLVM's and Intel's runtimes all have these. A library's handle also finds the symbols of those that it links.
+for _name in ("GOMP_parallel", "omp_get_thread_num"):
+    _function = getattr(ctypes.CDLL(torch._C.__file__), _name)
+    binding.add_symbol(f"torch_{_name}", ctypes.cast(_function, ctypes.c_void_p).value)
+
+
+def parallel(work: Callable[[int, Any], None]) -> Callable[..., None]:
+    """Makes `run(tasks, job, threads)` for compiled code, which calls `work(task, job)` once for each task.
+
+    Each thread starts on its own run of consecutive tasks, so that it can prefetch from one into the next. Then it
+    helps with the others' runs, so a thread that wakes late or shares its core holds nobody up for long.
+    """
+    work = inlined(work)
+
+    def drain(thread: int, counters: int, tasks: int, job: Any, threads: int) -> None:
+        for turn in range(threads):
+            owner = (thread + turn) % threads
+            first, end = tasks * owner // threads, tasks * (owner + 1) // threads
+            while True:
+                task = first + _count_up(counters + owner * LINE)
+                if task >= end:
+                    break
+                work(task, job)
+
+    compiled = numba.njit(drain, no_cpython_wrapper=True, **OPTIONS)
+
+    def define(typer: Any, tasks: Any, job: Any, threads: Any) -> tuple[Any, Any]:
+        callee = compiled.get_compile_result(types.none(types.int64, types.int64, types.int64, job, types.int64))
+        return types.none(types.int64, job, types.int64), lambda *arguments: _fork(callee, *arguments)
+
+    return intrinsic(define)
+
+
+@intrinsic
+def _count_up(typer: Any, address: Any) -> tuple[Any, Any]:
+    """Adds one atomically, and gives the value before."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> ir.Value:
+        return builder.atomic_rmw("add", builder.inttoptr(arguments[0], POINTER), I64(1), "monotonic")
+
+    return types.int64(types.int64), emit
+
+
+def _fork(drain: Any, context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> None:
+    """Emits `drain(thread, counters, tasks, job, threads)` on every thread, and the wait for them all."""
+    tasks, job, wanted = arguments
+    threads = call(builder, "llvm.smin.i64", I64, wanted, I64(MOST_THREADS))
+    counters = reserve(builder, MOST_THREADS * LINE)
+    cgutils.memset(builder, counters, builder.mul(threads, I64(LINE)), 0)
+    shared = cgutils.make_anonymous_struct(builder, [builder.ptrtoint(counters, I64), tasks, job, threads])
+    pointer = builder.bitcast(cgutils.alloca_once_value(builder, shared), POINTER)
+    context.add_linking_libs([drain.library])
+
+    def emit_drain(builder: ir.IRBuilder, thread: ir.Value, shared: ir.Value) -> None:
+        fields = [builder.extract_value(shared, index) for index in range(4)]
+        context.call_internal_no_propagate(builder, drain.fndesc, drain.signature, [thread, *fields])
+
+    region = ir.Function(
+        builder.module, ir.FunctionType(ir.VoidType(), [POINTER]), builder.module.get_unique_name("team")
+    )
+    region.linkage = "internal"
+    inner = ir.IRBuilder(region.append_basic_block())
+    thread = inner.sext(call(inner, "torch_omp_get_thread_num", I32), I64)
+    emit_drain(inner, thread, inner.load(region.args[0], typ=shared.type))
+    inner.ret_void()
+
+    with builder.if_else(builder.icmp_signed(">", threads, I64(1))) as (team, alone):
+        with team:
+            call(builder, "torch_GOMP_parallel", ir.VoidType(), region, pointer, builder.trunc(threads, I32), I32(0))
+        with alone:
+            emit_drain(builder, I64(0), shared)

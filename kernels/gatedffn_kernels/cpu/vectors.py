@@ -1,0 +1,149 @@
+"""Vectors of PANEL float32 values, and the formulas traced into instructions on them.
+
+LLVM splits such a vector over the CPU's registers. Compiled code can add and multiply them, and `apply` a formula.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial, partialmethod
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+from gatedffn_kernels import formulas
+from gatedffn_kernels.activations import ACTIVATIONS, Formula
+from gatedffn_kernels.cpu.compiler import intrinsic
+from gatedffn_kernels.cpu.machine import PANEL
+
+I8, I16, I32, I64, F32, POINTER = *(ir.IntType(bits) for bits in (8, 16, 32, 64)), ir.FloatType(), ir.PointerType()
+FLOATS, WORDS = ir.VectorType(F32, PANEL), ir.VectorType(I32, PANEL)
+
+# Compiled code knows a formula by its place in one of these.
+VALUES = tuple(dict.fromkeys(each.value for each in ACTIVATIONS))
+FORMULAS = (
+    *VALUES,
+    *dict.fromkeys(each.derivative for each in ACTIVATIONS),
+    *(each.parameter.gradient for each in ACTIVATIONS if each.parameter and each.parameter.gradient),
+)
+
+LN2_HIGH = 0.693359375  # has few bits, so its product with an exponent is exact
+ROUNDER = 1.5 * 2**23 + 127  # adding this rounds to an integer, and leaves it in the low bits as a biased exponent
+
+
+def constant(kind: ir.VectorType, value: float) -> ir.Constant:
+    return ir.Constant(kind, [value] * kind.count)
+
+
+def call(builder: ir.IRBuilder, name: str, returns: ir.Type, *arguments: ir.Value) -> ir.Value:
+    kind = ir.FunctionType(returns, [each.type for each in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def switch(builder: ir.IRBuilder, index: ir.Value, cases: Sequence[Callable[[], ir.Value]]) -> ir.Value:
+    """Emits every case. The one at `index` runs, and gives the result if the cases have one."""
+    blocks, end = [builder.append_basic_block() for _ in cases], builder.append_basic_block()
+    jump = builder.switch(index, blocks[0])
+    results = []
+    for number, (block, case) in enumerate(zip(blocks, cases, strict=True)):
+        jump.add_case(number, block)
+        builder.position_at_end(block)
+        results.append((case(), builder.block))
+        builder.branch(end)
+    builder.position_at_end(end)
+    if results[0][0] is None:
+        return None
+    merged = builder.phi(results[0][0].type)
+    for result in results:
+        merged.add_incoming(*result)
+    return merged
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    """Stands in for a tensor in a formula, and emits an instruction for each operation."""
+
+    builder: ir.IRBuilder
+    value: ir.Value
+
+    def operand(self, other: "Traced | float") -> ir.Value:
+        return other.value if isinstance(other, Traced) else constant(FLOATS, other)
+
+    def _arithmetic(self, instruction: str, other: "Traced | float", order: int = 1) -> "Traced":
+        operands = (self.value, self.operand(other))[::order]
+        return Traced(self.builder, getattr(self.builder, instruction)(*operands, flags=("contract",)))
+
+    def _compare(self, relation: str, other: "Traced | float") -> "Traced":
+        return Traced(self.builder, self.builder.fcmp_ordered(relation, self.value, self.operand(other)))
+
+    def __neg__(self) -> "Traced":
+        return Traced(self.builder, self.builder.fneg(self.value))
+
+    __add__ = __radd__ = partialmethod(_arithmetic, "fadd")
+    __mul__ = __rmul__ = partialmethod(_arithmetic, "fmul")
+    __sub__, __rsub__ = partialmethod(_arithmetic, "fsub"), partialmethod(_arithmetic, "fsub", order=-1)
+    __truediv__, __rtruediv__ = partialmethod(_arithmetic, "fdiv"), partialmethod(_arithmetic, "fdiv", order=-1)
+    __lt__, __le__ = partialmethod(_compare, "<"), partialmethod(_compare, "<=")
+    __gt__, __ge__ = partialmethod(_compare, ">"), partialmethod(_compare, ">=")
+    __eq__ = partialmethod(_compare, "==")  # type: ignore[assignment]
+
+
+def _where(condition: Traced, yes: Traced | float, no: Traced | float) -> Traced:
+    builder = condition.builder
+    return Traced(builder, builder.select(condition.value, condition.operand(yes), condition.operand(no)))
+
+
+def _absolute(x: Traced) -> Traced:
+    return Traced(x.builder, call(x.builder, f"llvm.fabs.v{PANEL}f32", FLOATS, x.value))
+
+
+def _exp(x: Traced) -> Traced:
+    """eˣ = 2ⁿ·eʳ with |r| ≤ ln(2)/2, within 3e-7 relative. It is 0 below −87.7 and ∞ above 88.3."""
+    builder = x.builder
+    x = _where(x < -88.0, -88.0, x)
+    x = _where(x > 89.0, 89.0, x)
+    rounded = x * math.log2(math.e) + ROUNDER
+    n = rounded - ROUNDER
+    r = x - n * LN2_HIGH - n * (math.log(2) - LN2_HIGH)
+    power = builder.bitcast(builder.shl(builder.bitcast(rounded.value, WORDS), constant(WORDS, 23)), FLOATS)
+    series = 1.0 + r * (1.0 + r * (0.49999232 + r * (0.16667114 + r * (0.04189012 + r * 0.00831253))))
+    return series * Traced(builder, power)
+
+
+class VectorType(types.Type):  # type: ignore[misc]
+    """What compiled code calls such a vector."""
+
+
+VECTOR = VectorType("vector")
+register_model(VectorType)(partial(models.PrimitiveModel, be_type=FLOATS))
+
+
+def _define_operator(operation: Callable[[Any, Any], Any]) -> None:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> ir.Value:
+        return operation(*(Traced(builder, each) for each in arguments)).value
+
+    type_callable(operation)(lambda context: lambda left, right: VECTOR if left == right == VECTOR else None)
+    lower_builtin(operation, VECTOR, VECTOR)(emit)
+
+
+_define_operator(operator.add)
+_define_operator(operator.mul)
+
+
+def applier(table: Sequence[Formula]) -> Callable[..., Any]:
+    """`apply(index, x, p)` for compiled code: table[index](x, p). Choosing at run time saves compiling each apart."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> ir.Value:
+        index, x, p = arguments
+        rebound = formulas.rebind({"absolute": _absolute, "exp": _exp, "where": _where})
+
+        def trace(formula: Formula) -> ir.Value:
+            return rebound[formula.__name__](Traced(builder, x), Traced(builder, p)).value
+
+        return switch(builder, index, [partial(trace, each) for each in table])
+
+    return intrinsic(lambda typer, index, x, p: (VECTOR(types.int64, VECTOR, VECTOR), emit))
