@@ -1,0 +1,123 @@
+"""One block as two launches of the projection kernel."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from gatedffn_kernels.gpu import launch
+from gatedffn_kernels.gpu.formulas import jitted
+from gatedffn_kernels.gpu.matmul import add_splits, project
+from gatedffn_kernels.gpu.packing import Packed, padded
+from gatedffn_kernels.gpu.tiles import Gpu, Tile, gpu_of, product_of
+from gatedffn_kernels.weights import Weights
+
+# Batches are planned by their row count rounded up to one of these, so the plans are few and known in advance.
+ROW_CLASSES = tuple(2**power for power in range(4, 14))
+ADD_BLOCK = 512
+
+
+@dataclass(frozen=True)
+class Plan:
+    up: Tile
+    down: Tile | None  # None: cuBLAS
+    splits: int  # of the down projection's depth
+
+
+class FFN:
+    """Neither synchronises nor copies from the host, so a call can be captured in a CUDA graph."""
+
+    def __init__(self, weights: Weights, gpu: Gpu | None = None) -> None:
+        self.outline = weights.outline
+        self.gpu = gpu or gpu_of(weights.device)
+        self.up = Packed.of(*filter(None, (weights.gate, weights.up)))
+        self.down = Packed.of(weights.down)
+        self.parameter = padded(weights.parameter.float().expand(self.outline.d_ff)).contiguous()
+        self.nbytes = self.up.nbytes + self.down.nbytes + self.parameter.nbytes
+        self._plans: dict[torch.dtype, dict[int, Plan]] = {}
+
+    def __call__(self, x: Tensor, hidden: bool) -> tuple[Tensor, ...]:
+        with launch.on(x.device):
+            plans = self._plans.get(x.dtype) or self._prepare(x.dtype)
+            plan = plans[next((rows for rows in ROW_CLASSES if rows >= len(x)), ROW_CLASSES[-1])]
+            h = self.project_up(launch.aligned(padded(x)), plan)
+            y = _trimmed(self.project_down(h, plan), self.outline.d_out)
+            return (y, _trimmed(h, self.outline.d_ff)) if hidden else (y,)
+
+    def plan(self, rows: int, dtype: torch.dtype) -> Plan:
+        product = product_of(dtype, self.outline.dtype)
+        up, _ = self.gpu.choose(product, rows, *self.up.weight.shape, may_split=False)
+        down, splits = self.gpu.choose(product, rows, *self.down.weight.shape, may_split=True)
+        if down.cublas and self.down.bias is None:  # cuBLAS would round a bias to 16 bits
+            return Plan(up, None, 1)
+        return Plan(up, down, splits)
+
+    def project_up(self, x: Tensor, plan: Plan, warmup: bool = False) -> Tensor:
+        """Padded x → padded f(x·w_gate + b_gate) ⊙ (x·w_up + b_up)"""
+        h = x.new_empty(len(x), self.down.weight.shape[1])
+        self._project(h, x, self.up, plan.up, 1, warmup)
+        return h
+
+    def project_down(self, h: Tensor, plan: Plan, warmup: bool = False) -> Tensor:
+        """Padded h → padded h·w_down + b_down"""
+        y = h.new_empty(len(h), len(self.down.weight))
+        if plan.down is None:
+            torch.mm(h, self.down.weight.T, out=y)  # `out` keeps autocast from changing the dtype
+        elif plan.splits == 1:
+            self._project(y, h, self.down, plan.down, 1, warmup)
+        else:
+            partial = h.new_empty(plan.splits, *y.shape, dtype=torch.float32)
+            self._project(partial, h, self.down, plan.down, plan.splits, warmup)
+            grid = (triton.cdiv(y.numel(), ADD_BLOCK),)
+            add_splits.run(y, partial, y.numel(), plan.splits, ADD_BLOCK, grid=grid, warmup=warmup)
+        return y
+
+    def _prepare(self, dtype: torch.dtype) -> dict[int, Plan]:
+        """A dtype's first call compiles for every row count, so that no later call has to."""
+        plans = {rows: self.plan(rows, dtype) for rows in ROW_CLASSES}
+        x = self.up.weight.new_empty(1, self.up.weight.shape[1], dtype=dtype)
+
+        def dry_runs() -> None:
+            for plan in set(plans.values()):
+                h = self.project_up(x, plan, warmup=True)
+                if plan.down:
+                    self.project_down(h, plan, warmup=True)
+
+        launch.compile_together(dry_runs)
+        self._plans[dtype] = plans
+        return plans
+
+    def _project(self, out: Tensor, x: Tensor, packed: Packed, tile: Tile, splits: int, warmup: bool) -> None:
+        activated = packed is self.up
+        rows, (columns, depth) = len(x), packed.weight.shape
+        programs = tile.count(rows, columns)
+        if tile.tma:
+            programs = min(programs, self.gpu.processors)
+        project.run(
+            out,
+            TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]) if tile.tma else x,
+            TensorDescriptor.from_tensor(packed.weight, [tile.columns, tile.depth]) if tile.tma else packed.weight,
+            packed.scale,
+            packed.bias,
+            self.parameter if activated else None,
+            rows,
+            columns,
+            depth,
+            ACTIVATION=jitted(self.outline.activation.value) if activated else None,
+            GATED=activated and self.outline.gated,
+            PIECES=tile.product == "pieces",
+            ROWS=tile.rows,
+            COLUMNS=tile.columns,
+            DEPTH=tile.depth,
+            TMA=tile.tma,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            grid=(programs, splits),
+            warmup=warmup,
+        )
+
+
+def _trimmed(tensor: Tensor, width: int) -> Tensor:
+    return tensor if tensor.shape[1] == width else tensor[:, :width].contiguous()

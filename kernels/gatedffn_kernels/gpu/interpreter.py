@@ -1,0 +1,52 @@
+"""What Triton's interpreter (3.6 to 3.8) needs in order to compute as a GPU does.
+
+It holds bfloat16 as uint16, and then multiplies and casts those bits as integers, or truncates where a GPU rounds.
+It keeps its state in globals, so two threads cannot use it at once.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import RLock
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from gatedffn_kernels.arrays import BFLOAT16
+
+_ONE_AT_A_TIME = RLock()
+
+
+@contextmanager
+def interpreting() -> Iterator[None]:
+    with _ONE_AT_A_TIME, np.errstate(all="ignore"):
+        yield
+
+
+def mend() -> None:
+    cast, dot, patch_tensor = (
+        InterpreterBuilder.cast_impl,
+        InterpreterBuilder.create_dot,
+        interpreter._patch_lang_tensor,
+    )
+
+    def widen(value: Any) -> Any:
+        if value.dtype.scalar != tl.bfloat16:
+            return value
+        return TensorHandle(value.data.view(BFLOAT16).astype(np.float32), tl.float32)
+
+    def rounding_cast(builder: Any, value: Any, target: Any) -> Any:
+        if target.scalar != tl.bfloat16:
+            return cast(builder, widen(value), target)
+        return TensorHandle(value.data.astype(BFLOAT16).view(np.uint16), tl.bfloat16)
+
+    def patch_index(tensor: Any, scope: Any) -> None:
+        """3.6 takes `int` of a one-element array for a loop's bound, which NumPy 2.4 refuses."""
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    InterpreterBuilder.cast_impl = rounding_cast
+    InterpreterBuilder.create_dot = lambda builder, a, b, *rest: dot(builder, widen(a), widen(b), *rest)
+    interpreter._patch_lang_tensor = patch_index

@@ -1,0 +1,89 @@
+"""An activation or derivative times up to two factors, in one pass over memory."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gatedffn_kernels.activations import ACTIVATIONS, Formula
+from gatedffn_kernels.gpu import launch
+from gatedffn_kernels.gpu.formulas import jitted
+
+BLOCK = 2048
+WARPS = 8  # so that a thread moves 16 bytes of a 16-bit tensor at once
+
+
+def elementwise(formula: Formula, x: Tensor, p: Tensor, factors: Sequence[Tensor]) -> Tensor:
+    with launch.on(x.device):
+        return _launch(formula, x, p, factors)
+
+
+def warm_up(device: torch.device) -> None:
+    """Compiles every kernel that `elementwise` can need: one for each formula and dtype."""
+
+    def dry_runs() -> None:
+        for dtype in (torch.float32, torch.bfloat16, torch.float16):
+            x = torch.empty(1, dtype=dtype, device=device)
+            for activation in ACTIVATIONS:
+                for formula in (activation.value, activation.derivative):
+                    _launch(formula, x, x, (), warmup=True)
+
+    with launch.on(device):
+        launch.compile_together(dry_runs)
+
+
+def _launch(formula: Formula, x: Tensor, p: Tensor, factors: Sequence[Tensor], warmup: bool = False) -> Tensor:
+    y = torch.empty_like(x)
+    x, first, second, *_ = *map(launch.aligned, (x, *factors)), y, y  # y stands in for a factor that is never read
+    p = p.to(x.device, torch.float32).contiguous()
+    arguments = (y, x, first, second, p, x.numel(), len(factors), p.numel(), jitted(formula), BLOCK)
+    pointwise.run(*arguments, grid=(triton.cdiv(x.numel(), BLOCK),), num_warps=WARPS, warmup=warmup)
+    return y
+
+
+@triton.jit(do_not_specialize=["p", "size", "factors", "channels"], do_not_specialize_on_alignment=["p"])
+def pointwise(
+    y: tl.tensor,
+    x: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    p: tl.tensor,
+    size: tl.int64,
+    factors: tl.int32,
+    channels: tl.int64,
+    FORMULA: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    start = tl.program_id(0).to(tl.int64) * BLOCK
+    at = start + tl.arange(0, BLOCK)
+    # A mask of unknown alignment forbids vector loads, so only the last block has one.
+    if start + BLOCK <= size:
+        _block(y, x, first, second, p, at, None, factors, channels, FORMULA)
+    else:
+        _block(y, x, first, second, p, at, at < size, factors, channels, FORMULA)
+
+
+@triton.jit
+def _block(
+    y: tl.tensor,
+    x: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    p: tl.tensor,
+    at: tl.tensor,
+    mask: tl.tensor,
+    factors: tl.tensor,
+    channels: tl.tensor,
+    FORMULA: tl.constexpr,
+) -> None:
+    parameter = tl.broadcast_to(tl.load(p), at.shape)
+    if channels > 1:
+        parameter = tl.load(p + at % channels)
+    value = FORMULA(tl.load(x + at, mask).to(tl.float32), parameter)
+    if factors > 0:
+        value *= tl.load(first + at, mask).to(tl.float32)
+    if factors > 1:
+        value *= tl.load(second + at, mask).to(tl.float32)
+    tl.store(y + at, value.to(y.dtype.element_ty), mask)
