@@ -23,7 +23,7 @@ def activate(
     backend: BackendChoice = "auto",
 ) -> Tensor:
     """f(x), or f(x) ⊙ up with x as the gate. The answer has x's dtype and is outside autograd."""
-    activation, p = _prepare(name, x, up, None, alpha, beta)
+    activation, p = check(name, x, up, None, alpha, beta)
     return _apply(activation.value, x, p, [up], backend)
 
 
@@ -41,7 +41,7 @@ def gradients(
 
     They are `dx`, or `dgate` and `dup`; and `dalpha` or `dbeta`, shaped as the parameter, where that is learned.
     """
-    activation, p = _prepare(name, x, up, grad, alpha, beta)
+    activation, p = check(name, x, up, grad, alpha, beta)
     dx = _apply(activation.derivative, x, p, [up, grad], backend)
     found = {"dx": dx} if up is None else {"dgate": dx, "dup": _apply(activation.value, x, p, [grad], backend)}
     if activation.parameter and activation.parameter.gradient:
@@ -52,14 +52,15 @@ def gradients(
     return found
 
 
-def _prepare(
+def check(
     name: str,
     x: Tensor,
-    up: Tensor | None,
-    grad: Tensor | None,
-    alpha: Tensor | float | None,
-    beta: Tensor | float | None,
+    up: Tensor | None = None,
+    grad: Tensor | None = None,
+    alpha: Tensor | float | None = None,
+    beta: Tensor | float | None = None,
 ) -> tuple[Activation, Tensor]:
+    """The activation and its parameter, or an `InputError` if the arguments do not fit it."""
     activation, gated = find_variant(name)
     if gated and up is None:
         raise InputError(f"{activation.gated_name} takes gate and up; for x alone use {activation.name}")

@@ -12,8 +12,7 @@ FORMULA = "exp(xᵢ)/Σⱼ exp(xⱼ) along axis"
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     """−∞ masks an entry, and a lone +∞ takes all the weight. A row with no limit (all −∞, two +∞, a NaN) is NaN."""
-    if not -x.ndim <= axis < x.ndim:
-        raise InputError(f"axis is {axis}, but x has {x.ndim} axes")
+    check(x, axis)
     y = torch.softmax(x, axis)
     if x.numel() and math.isnan(y.select(axis, 0).sum()):  # torch makes a whole row NaN, or none of it
         infinite = x == math.inf
@@ -24,8 +23,7 @@ def softmax(x: Tensor, axis: int = -1) -> Tensor:
 
 def softmax_dx(x: Tensor, grad: Tensor, axis: int = -1) -> Tensor:
     """y ⊙ (grad − Σ grad ⊙ y)"""
-    if grad.shape != x.shape:
-        raise InputError(f"grad has shape {list(grad.shape)}, but x has {list(x.shape)}")
+    check(x, axis, grad)
     y = softmax(x.double(), axis)
     if x.numel() == 0:
         return torch.empty_like(x)
@@ -33,3 +31,10 @@ def softmax_dx(x: Tensor, grad: Tensor, axis: int = -1) -> Tensor:
     shifted = grad.double() - grad.gather(axis, y.argmax(axis, keepdim=True))
     shifted -= (shifted * y).sum(axis, keepdim=True)
     return shifted.mul_(y).to(x.dtype)
+
+
+def check(x: Tensor, axis: int, grad: Tensor | None = None) -> None:
+    if not -x.ndim <= axis < x.ndim:
+        raise InputError(f"axis is {axis}, but x has {x.ndim} axes")
+    if grad is not None and grad.shape != x.shape:
+        raise InputError(f"grad has shape {list(grad.shape)}, but x has {list(x.shape)}")
