@@ -1,6 +1,7 @@
 """What a config says about a checkpoint's FFN blocks, or why it cannot be served."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,6 +73,15 @@ class Architecture:
         return None
 
 
+def check_no_clamp(settings: Mapping[str, object], label: str) -> None:
+    for name, value in settings.items():
+        if ALTERING_KEYS.search(name) and value is not None:
+            raise SetupError(
+                f"{label} sets {quote(name)}, a clamp or scale inside the FFN that gatedffn does not compute; "
+                "run this model in the runtime that it was made for"
+            )
+
+
 def _family(config: Config, model_type: str) -> Family:
     if not model_type:
         raise SetupError(f"{config.label} has no model_type, and tensor names do not settle the maths; {WAY_OUT}")
@@ -96,11 +106,8 @@ def _check_unaltered(config: Config, model_type: str) -> None:
                 f"{config.label}: the checkpoint is quantised ({quote(method) if isinstance(method, str) else name}); "
                 "give the original weights, and add --quantize int8 to halve their memory"
             )
-        if ALTERING_KEYS.search(name) and value is not None and model_type not in LOOKALIKES:
-            raise SetupError(
-                f"{config.label} sets {quote(name)}, a clamp or scale inside the FFN that gatedffn does not compute; "
-                "run this model in the runtime that it was made for"
-            )
+    if model_type not in LOOKALIKES:
+        check_no_clamp(config.values, config.label)
     # Many repositories keep a copy of their type's own code, such as Phi3ForCausalLM. Any other may compute anything.
     own_name = re.sub(r"[-_]", "", model_type)
     for auto_class, target in config.get(Key[dict[str, Any]]("auto_map", {})).items():

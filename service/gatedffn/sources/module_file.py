@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gatedffn.blocks import Block
+from gatedffn.checkpoints.architecture import check_no_clamp
 from gatedffn.checkpoints.tensor_file import TensorFile
 from gatedffn.errors import SetupError, quote
 from gatedffn_kernels import InputError, Weights
@@ -26,6 +27,7 @@ def read_block(path: Path, name: str, activation: str | None = None) -> Block:
         raise SetupError(
             f"{path} has format_version {quote(version)}, but this gatedffn reads version {FORMAT_VERSION}; upgrade it"
         )
+    check_no_clamp(file.metadata, str(path))
     variant = file.metadata.get("activation", activation)
     if variant is None:
         raise SetupError(f'{path} does not name its activation; put "activation" in its metadata, or give --activation')
