@@ -1,0 +1,3 @@
+from gatedffn.cli import main
+
+main()

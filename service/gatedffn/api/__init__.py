@@ -1,0 +1,1 @@
+"""The HTTP interface: a file for each group of routes, and the plumbing that they share."""

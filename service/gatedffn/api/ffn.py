@@ -1,0 +1,93 @@
+"""`POST /ffn` and `POST /ffn/{variant}`"""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Path
+
+from gatedffn.api.describe import takes, tensor_route
+from gatedffn.api.exchange import Answer, Exchange
+from gatedffn.api.rows import as_rows, compute_resident, compute_rows
+from gatedffn.api.schemas import FFNAnswer, FFNOptions, FFNRequest, ResidentRequest
+from gatedffn.api.tensors import Call, Fields, read_call
+from gatedffn.batcher import Job
+from gatedffn.codecs import FLOAT32, FLOAT64
+from gatedffn.engine import Module
+from gatedffn.errors import InvalidError, quote
+from gatedffn_kernels import Weights
+from gatedffn_kernels.activations import find_variant
+from gatedffn_kernels.arrays import to_tensor
+from gatedffn_kernels.weights import TENSOR_NAMES
+
+router = APIRouter(tags=["FFN"])
+
+FIELDS = Fields(FFNOptions, ("x", *TENSOR_NAMES))
+OUTPUTS = ("y", "hidden")
+DEMO_ROW = {"x": [1, 2, 3, 4]}
+DEMO_WEIGHTS = {"x": [1, 0], "w_gate": [[1], [0]], "w_up": [[2], [0]], "w_down": [[1, -1]]}
+
+
+@router.post("/ffn/{variant}", summary="Run a resident module, or posted weights", **tensor_route(FFNAnswer))
+async def run_variant(
+    exchange: Annotated[Exchange, takes(FFNOptions, FFNRequest, resident=DEMO_ROW, posted_weights=DEMO_WEIGHTS)],
+    variant: Annotated[
+        str, Path(description="A gated name or an activation.", openapi_examples={"swiglu": {"value": "swiglu"}})
+    ],
+) -> Answer:
+    """y = [f(x·w_gate + b_gate) ⊙ (x·w_up + b_up)]·w_down + b_down, with the leading shape of x."""
+    activation, gated = find_variant(variant)
+    call = await read_call(exchange, FIELDS)
+    if len(call.tensors) > 1 and not call.tensors.keys().isdisjoint(TENSOR_NAMES):
+        return await _run_posted(call, variant)
+    wanted = activation.gated_name if gated else activation.name
+    module = _find_module(call, wanted)
+    if module.outline.variant != wanted:
+        actual = module.outline.variant
+        raise InvalidError(f"{module.name} is a {actual} module, not {wanted}; send it to /ffn/{actual} or /ffn")
+    return await _run_resident(call, module)
+
+
+@router.post("/ffn", summary="Run a resident module, whatever its variant", **tensor_route(FFNAnswer))
+async def run_module(
+    exchange: Annotated[Exchange, takes(FFNOptions, ResidentRequest, demo={"module": "demo.geglu", **DEMO_ROW})],
+) -> Answer:
+    call = await read_call(exchange, FIELDS)
+    if not call.tensors.keys().isdisjoint(TENSOR_NAMES):
+        raise InvalidError("weights do not say which activation they are for; send them to /ffn/{variant}")
+    return await _run_resident(call, _find_module(call, None))
+
+
+def _find_module(call: Call[FFNOptions], variant: str | None) -> Module:
+    registry, name = call.exchange.service.registry, call.options.module
+    return registry.sole(variant) if name is None else registry.get(name)
+
+
+async def _run_resident(call: Call[FFNOptions], module: Module) -> Answer:
+    dtype, options = call.dtype_of("x"), call.options
+    if len(call.tensors) > 1 or options.alpha is not None or options.beta is not None:
+        raise InvalidError(f"{' and '.join(call.take_parameters())} came, but a resident module owns its parameters")
+    x = call.take("x", FLOAT32 if dtype == FLOAT64 else dtype)
+    outputs = await compute_resident(call.exchange, module, x, options.hidden, call.is_binary)
+    return await call.answer(dict(zip(OUTPUTS, outputs, strict=False)), module=module.name)
+
+
+async def _run_posted(call: Call[FFNOptions], variant: str) -> Answer:
+    exchange, hidden = call.exchange, call.options.hidden
+    if call.options.module is not None:
+        raise InvalidError(f"module is {quote(call.options.module)}, but the body has weights; give one or the other")
+    engine = exchange.service.engine
+    x = call.take("x", call.dtype_of("x"))
+    parameters = {name: to_tensor(value) for name, value in call.take_parameters().items()}
+    arrays = call.take_rest()
+    elements = sum(array.size for array in arrays.values())
+    wide = max(4, x.itemsize, *(array.itemsize for array in arrays.values()))
+    stored = sum(array.nbytes for array in arrays.values())
+    weight_bytes = stored if stored == elements * wide else stored + elements * wide  # narrower ones are widened
+    exchange.hold(x.nbytes + weight_bytes)
+    weights = Weights.named({name: to_tensor(array) for name, array in arrays.items()}, variant, **parameters)
+
+    outline, run = weights.outline, engine.posted(weights)
+    rows = as_rows(x, outline, "the posted FFN")
+    working_bytes = min(len(rows), engine.max_rows) * (outline.d_model + 3 * outline.d_ff + outline.d_out) * wide
+    job = Job(lambda parts: engine.guard(run, parts, hidden), rows)
+    outputs = await compute_rows(exchange, job, x.shape, outline, hidden, call.is_binary, weight_bytes + working_bytes)
+    return await call.answer(dict(zip(OUTPUTS, outputs, strict=False)), module=None)

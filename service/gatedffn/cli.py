@@ -1,0 +1,58 @@
+"""The `gatedffn` command. Each subcommand imports what it needs, so that `--help` and `loadtest` never load torch."""
+
+import sys
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+
+from gatedffn import __version__
+from gatedffn.errors import GatedFFNError
+from gatedffn.settings import ActivationName, Only, Quantize, Settings
+
+app = typer.Typer(
+    help="Serve transformer feed-forward blocks, fused and batched.", add_completion=False, rich_markup_mode=None
+)
+
+
+@app.callback(invoke_without_command=True)
+def root(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print it and exit.")] = False
+) -> None:
+    if context.invoked_subcommand is None:
+        typer.echo(__version__ if version else context.get_help())
+
+
+@app.command("serve", context_settings={"auto_envvar_prefix": "GATEDFFN"})
+@wraps(Settings, updated=())  # its fields are the flags
+def serve(**flags: Any) -> None:
+    from gatedffn import server
+
+    server.serve(Settings(**flags))
+
+
+@app.command()
+def inspect(
+    sources: Annotated[list[str], typer.Argument(metavar="SOURCE", help="As for serve.")],
+    only: Only = None,
+    activation: ActivationName = None,
+    quantize: Quantize = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+) -> None:
+    """List the modules that a source holds, and the memory that they need. Loads no weights."""
+    from gatedffn import inventory
+    from gatedffn.sources import find_blocks
+
+    rows = [inventory.describe_block(block, quantize) for block in find_blocks(sources, only or (), activation)]
+    typer.echo(inventory.as_json(rows) if as_json else inventory.as_table(rows))
+
+
+def main() -> None:
+    """A mistake of the user's is one line, not a traceback."""
+    try:
+        sys.exit(typer.main.get_command(app).main(standalone_mode=False))
+    except typer.TyperException as error:
+        print(f"ERROR: {error.format_message()}", file=sys.stderr)
+        sys.exit(2)
+    except GatedFFNError as error:
+        sys.exit(f"ERROR: {error}")
