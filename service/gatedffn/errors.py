@@ -13,6 +13,10 @@ class SetupError(GatedFFNError):
     """A flag, a source or the machine keeps a command from starting."""
 
 
+class UnreachableError(GatedFFNError):
+    """No answer came from the server: the connection failed or timed out, or a proxy could not reach it."""
+
+
 class APIError(GatedFFNError):
     """An answer other than success: `{"code": …, "detail": …}` under an HTTP status."""
 
