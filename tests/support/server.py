@@ -81,3 +81,10 @@ def serving(*arguments, key=None, env=None, command=COMMAND, **popen):
 def run_command(*arguments, env=None):
     line = [*COMMAND, *map(str, arguments)]
     return subprocess.run(line, env=os.environ | (env or {}), capture_output=True, text=True, timeout=300, check=False)
+
+
+def assert_refused(response, status, message):
+    assert response.status_code == status, response.text
+    assert set(response.json()) == {"code", "detail"}
+    assert re.search(message, response.json()["detail"]), response.json()["detail"]
+    assert len(response.content) < 1000

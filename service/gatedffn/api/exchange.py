@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from gatedffn.batcher import Job, Outputs
 from gatedffn.codecs import Buffer
-from gatedffn.errors import APIError, OverloadedError, TooLargeError, UndecodableError, quote
+from gatedffn.errors import APIError, DeadlineError, OverloadedError, TooLargeError, UndecodableError, quote
 from gatedffn.service import Service
 
 OVERHEAD_BYTES = 16 << 10  # the connection, the task and their objects
@@ -41,6 +41,7 @@ class Exchange:
         "began",
         "compute_seconds",
         "computing",
+        "deadlines",
         "headers",
         "held",
         "queue_seconds",
@@ -64,6 +65,7 @@ class Exchange:
         self.stalls_at = math.inf  # finite while it waits on the client
         self.computing = False
         self.watcher: asyncio.Task[None] | None = None
+        self.deadlines: tuple[asyncio.TimerHandle, ...] = ()
         self.abandoned: APIError | None = None
 
     def hold(self, nbytes: int) -> None:
@@ -121,6 +123,9 @@ class Exchange:
 
     async def send(self, answer: Answer) -> None:
         """uvicorn drains its buffer before each message, so a large answer stays charged until it has gone."""
+        for deadline in self.deadlines:
+            deadline.cancel()
+        self.abandoned = None
         send, length = self._send, sum(map(len, answer.pieces))
         answer.headers.append((b"content-length", b"%d" % length))
         self._expect_progress()
@@ -134,6 +139,14 @@ class Exchange:
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
                 self._expect_progress()
         await send({"type": "http.response.body", "body": b""})
+
+    def set_deadline(self, milliseconds: float) -> None:
+        """Counted from the request's headers."""
+        late = DeadlineError(f"the deadline of {milliseconds:g} ms passed before the answer was ready")
+        remaining = self.began + milliseconds / 1e3 - perf_counter()
+        if remaining <= 0:
+            raise late
+        self.deadlines += (asyncio.get_running_loop().call_later(remaining, self.abandon, late),)
 
     def abandon(self, reason: APIError) -> None:
         """Interrupt whatever the request is waiting for."""

@@ -16,7 +16,6 @@ from gatedffn.api.exchange import Answer, Exchange
 from gatedffn.codecs import text
 from gatedffn.errors import (
     APIError,
-    DeadlineError,
     InvalidError,
     NotFoundError,
     OverloadedError,
@@ -63,24 +62,20 @@ class Gate:
         if request_id is None or not REQUEST_ID.fullmatch(request_id):
             request_id = self._id_format % next(self._numbers)
         scope["request_id"] = request_id
-        deadline = None
         self._open.add(exchange)
         try:
             check_key(service.api_key, exchange.headers.get(b"authorization", b""))
             service.check_ready()
             if timeout := exchange.headers.get(b"x-timeout-ms"):
-                deadline = _start_deadline(exchange, timeout)
+                exchange.set_deadline(_milliseconds(timeout))
             answer = await route.endpoint(exchange, *parameters)
         except asyncio.CancelledError:
             answer = self.refusal(scope, exchange.abandoned or UnavailableError("the server has stopped"))
         except Exception as error:
             answer = self.refusal(scope, error)
-        if deadline:
-            deadline.cancel()
 
         timing = b"queue;dur=%.3f, compute;dur=%.3f" % (1e3 * exchange.queue_seconds, 1e3 * exchange.compute_seconds)
         answer.headers.extend(((b"x-request-id", request_id), (b"server-timing", timing)))
-        exchange.abandoned = None
         try:
             await exchange.send(answer)
         except asyncio.CancelledError:  # the client stopped reading; uvicorn closes the connection
@@ -129,12 +124,11 @@ class Gate:
         return not self._open or perf_counter() > self._drain_ends
 
 
-def _start_deadline(exchange: Exchange, header: bytes) -> asyncio.TimerHandle:
+def _milliseconds(header: bytes) -> float:
     try:
         milliseconds = float(header)
     except ValueError:
         milliseconds = math.nan
     if not 0 <= milliseconds < math.inf:
         raise InvalidError(f"X-Timeout-Ms is {quote(header.decode('latin-1'))}, but must be a number of milliseconds")
-    late = DeadlineError(f"the deadline of {milliseconds:g} ms passed before the answer was ready")
-    return asyncio.get_running_loop().call_later(milliseconds / 1e3, exchange.abandon, late)
+    return milliseconds

@@ -100,7 +100,7 @@ class Call(Generic[O]):
             written = {name: text.writable(name, array) for name, array in tensors.items()}
             return text.encode({**written, **facts, "shape": y.shape, "dtype": FLOAT_NAMES[y.dtype]})
 
-        return Answer(200, [JSON_HEADER], [await run_codec(encode, sum([each.nbytes for each in tensors.values()]))])
+        return Answer(200, [JSON_HEADER], [await run_codec(sum([each.nbytes for each in tensors.values()]), encode)])
 
 
 async def read_call(exchange: Exchange, fields: Fields[O]) -> Call[O]:
@@ -115,7 +115,8 @@ async def read_call(exchange: Exchange, fields: Fields[O]) -> Call[O]:
         options = {name: value for name, value in metadata.items() if name in fields.option_names} if metadata else {}
     else:
         body = await exchange.read(settings.max_json_body, "--max-json-body", JSON_GROWTH)
-        options = await decode_json(exchange, body, lambda: text.decode(body, fields.tensors))
+        await charge_for_json(exchange, body, len(body))
+        options = await run_codec(len(body), text.decode, body, fields.tensors)
         tensors = {name: options.pop(name) for name in list(options) if name in fields.tensors}
         for name in options:
             if name not in fields.option_names:
@@ -123,12 +124,13 @@ async def read_call(exchange: Exchange, fields: Fields[O]) -> Call[O]:
     return Call(exchange, is_binary, tensors, parse_options(fields.options, query, options))
 
 
-async def decode_json(exchange: Exchange, body: bytes | bytearray, decode: Callable[[], T]) -> T:
-    if len(body) > SMALL_JSON_BYTES:
-        exchange.hold(await run_codec(lambda: text.decoding_bytes(body), len(body)))
-    return await run_codec(decode, len(body))
+async def charge_for_json(exchange: Exchange, body: bytes | bytearray, length: int) -> None:
+    """Correct the charge to what decoding the body's first `length` bytes will take."""
+    if length > SMALL_JSON_BYTES:
+        document = body[:length] if length < len(body) else body
+        exchange.hold(len(body) - length + await run_codec(length, text.decoding_bytes, document))
 
 
-async def run_codec(function: Callable[[], T], nbytes: int) -> T:
+async def run_codec(nbytes: int, function: Callable[..., T], *arguments: Any) -> T:
     """A thread does not make a codec faster, as they all hold the GIL, but it lets others in between its steps."""
-    return await asyncio.to_thread(function) if nbytes > LONG_JSON_BYTES else function()
+    return await asyncio.to_thread(function, *arguments) if nbytes > LONG_JSON_BYTES else function(*arguments)
