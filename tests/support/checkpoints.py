@@ -145,4 +145,4 @@ def assert_blocks_match(blocks, model, in_memory_names=False):
     for block in blocks:
         weights = block.load()
         assert (weights.outline, weights.nbytes) == (block.shapes.outline, block.shapes.nbytes)
-        assert_rows_close(FusedFFN(weights, backend="torch")(x), expected[block.name](x).detach().double())
+        assert_rows_close(FusedFFN(weights)(x), expected[block.name](x).detach().double())

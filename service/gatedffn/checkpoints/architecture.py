@@ -3,10 +3,9 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from gatedffn.checkpoints.config import Config, Key
-from gatedffn.checkpoints.families import FAMILIES, LANGUAGE_MODEL_BASES, LOOKALIKES, MULTIMODAL, Family, Layout
+from gatedffn.checkpoints.config import Config
+from gatedffn.checkpoints.families import FAMILIES, LANGUAGE_MODEL_BASES, LOOKALIKES, MULTIMODAL, Family, Key, Layout
 from gatedffn.errors import SetupError, quote, suggest
 from gatedffn_kernels.activations import VARIANTS, normalise
 
@@ -40,12 +39,12 @@ class Architecture:
 
     @classmethod
     def of(cls, config: Config) -> "Architecture":
-        model_type = config.get(Key("model_type", ""))
+        model_type = config.get("model_type", "")
         _check_unaltered(config, model_type)
         wrapped = model_type in MULTIMODAL
         if wrapped:
             config = config.section("text_config")
-            model_type = config.get(Key("model_type", MULTIMODAL[model_type]))
+            model_type = config.get("model_type", MULTIMODAL[model_type])
             _check_unaltered(config, model_type)
         family = _family(config, model_type)
         bases = LANGUAGE_MODEL_BASES if wrapped else (family.base, "")
@@ -56,8 +55,8 @@ class Architecture:
             model_type,
             sites,
             *_activation(config, family),
-            config.get(family.bias),
-            next(filter(None, (config.get(Key(name, 0)) for name in WIDTH_KEYS)), 0),
+            config.get(family.bias.name, family.bias.default) if isinstance(family.bias, Key) else family.bias,
+            next(filter(None, (config.get(name, 0) for name in WIDTH_KEYS)), 0),
             re.sub(r"\*|{\w+}", "0", f"{bases[0]}.{prefix}.{layout.up}.weight"),
         )
 
@@ -110,7 +109,7 @@ def _check_unaltered(config: Config, model_type: str) -> None:
         check_no_clamp(config.values, config.label)
     # Many repositories keep a copy of their type's own code, such as Phi3ForCausalLM. Any other may compute anything.
     own_name = re.sub(r"[-_]", "", model_type)
-    for auto_class, target in config.get(Key[dict[str, Any]]("auto_map", {})).items():
+    for auto_class, target in config.section("auto_map").values.items():
         name = str(target).rpartition(".")[2]
         if auto_class.startswith("AutoModel") and model_type in FAMILIES and not name.lower().startswith(own_name):
             raise SetupError(
@@ -120,7 +119,9 @@ def _check_unaltered(config: Config, model_type: str) -> None:
 
 
 def _activation(config: Config, family: Family) -> tuple[str, float | None]:
-    given = config.get(family.activation)
+    given = family.activation
+    if isinstance(given, Key):
+        given = config.get(given.name, given.default)
     name = normalise(given)
     if name in RENAMED:
         return RENAMED[name]
@@ -137,7 +138,7 @@ def _site(config: Config, bases: tuple[str, ...], prefix: str, layout: Layout) -
     pattern = "(?:" + "|".join(re.escape(base and f"{base}.") for base in bases) + ")"
     for part in prefix.split("."):
         if part.startswith("{"):
-            layers = config.get(Key(part[1:-1], 0))
+            layers = config.get(part[1:-1], 0)
             pattern += r"(?P<layer>\d{1,9})\."
         else:
             pattern += r"\d+\." if part == "*" else rf"{part}\."

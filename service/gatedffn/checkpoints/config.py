@@ -3,21 +3,13 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from gatedffn.errors import SetupError
 
 T = TypeVar("T")
 
 KINDS = {str: "a string", bool: "true or false", int: "a whole number", dict: "an object"}
-
-
-@dataclass(frozen=True)
-class Key(Generic[T]):
-    """A setting, and the value that transformers gives it when a config leaves it out."""
-
-    name: str
-    default: T
 
 
 @dataclass(frozen=True)
@@ -37,19 +29,14 @@ class Config:
             raise SetupError(f"{label} must hold a JSON object")
         return cls(label, values)
 
-    def get(self, setting: Key[T] | T) -> T:
-        """The value of a key, which must have its default's type. A constant stands for itself."""
-        if not isinstance(setting, Key):
-            return setting
-        value: T = self.values.get(setting.name, setting.default)
-        kind = type(setting.default)
+    def get(self, name: str, default: T) -> T:
+        """A setting, which must have its default's type."""
+        value, kind = self.values.get(name, default), type(default)
         if value is None and kind is not str:  # falsy to transformers, as false, 0 and {} are
-            value = kind()
+            return kind()
         if type(value) is not kind:
-            raise SetupError(
-                f"{self.label} gives {setting.name} as {json.dumps(value)[:60]}, but it must be {KINDS[kind]}"
-            )
+            raise SetupError(f"{self.label} gives {name} as {json.dumps(value)[:60]}, but it must be {KINDS[kind]}")
         return value
 
     def section(self, name: str) -> "Config":
-        return Config(f"{self.label} ({name})", self.get(Key[dict[str, Any]](name, {})))
+        return Config(f"{self.label} ({name})", self.get(name, {}))

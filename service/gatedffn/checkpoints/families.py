@@ -7,8 +7,19 @@ either orientation of the weights. Each row restates transformers' modelling cod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Generic, TypeVar
 
-from gatedffn.checkpoints.config import Config, Key
+from gatedffn.checkpoints.config import Config
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Key(Generic[T]):
+    """A setting of the config, and the value that transformers gives it when it is absent."""
+
+    name: str
+    default: T
 
 
 @dataclass(frozen=True)
@@ -74,15 +85,15 @@ BART = Family(
 
 def _gemma(config: Config) -> Family:
     """The first Gemmas were trained with the tanh GELU, and released with configs that say "gelu"."""
-    activation = config.get(Key("hidden_act", "gelu"))
+    activation = config.get("hidden_act", "gelu")
     return replace(MISTRAL, activation="gelu_pytorch_tanh" if activation == "gelu" else activation)
 
 
 def _t5(default: str, config: Config) -> Family:
     """transformers derives two settings from `feed_forward_proj`, but a config that holds them has the last word."""
-    projection = config.get(Key("feed_forward_proj", default))
+    projection = config.get("feed_forward_proj", default)
     activation = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
-    gated = config.get(Key("is_gated_act", projection.startswith("gated-")))
+    gated = config.get("is_gated_act", projection.startswith("gated-"))
     layout = Layout("wi_0", "wi_1", "wo") if gated else Layout(None, "wi", "wo")
     blocks = {"encoder.block.*.layer.1.DenseReluDense": layout, "decoder.block.*.layer.2.DenseReluDense": layout}
     return Family("transformer", blocks, Key("dense_act_fn", activation), False)
@@ -90,7 +101,7 @@ def _t5(default: str, config: Config) -> Family:
 
 def _dinov2(config: Config) -> Family:
     """Its SwiGLU is always SiLU, whatever `hidden_act` says."""
-    if config.get(Key("use_swiglu_ffn", False)):
+    if config.get("use_swiglu_ffn", False):
         return Family(
             "dinov2", {"encoder.layer.*.mlp": Layout("weights_in", "weights_in", "weights_out")}, "silu", True
         )

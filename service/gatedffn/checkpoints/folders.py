@@ -46,23 +46,19 @@ class HubFolder(Folder):
         self.label = label = f"{repo}@{revision}" if revision else repo
         with self._explained():
             try:
-                listed = {
-                    each.rfilename
-                    for each in hub.model_info(repo, revision=revision, timeout=HUB_TIMEOUT).siblings or ()
-                }
+                files = hub.model_info(repo, revision=revision, timeout=HUB_TIMEOUT).siblings or []
             except Exception:  # offline or refused: what the cache holds will do
-                listed = None
                 config = hub.try_to_load_from_cache(repo, CONFIG, revision=revision)
                 if not isinstance(config, str):
                     raise
+                files, label = [], f"the cached copy of {label} (the hub is out of reach)"
             else:
-                if CONFIG not in listed:
+                if not any(each.rfilename == CONFIG for each in files):
                     raise SetupError(f"{label} has no {CONFIG} on the hub, so it is not a transformers checkpoint")
                 config = hub.hf_hub_download(repo, CONFIG, revision=revision)
         super().__init__(Path(config).parent)
-        self.commit = self.path.name
-        self.names |= listed or set()
-        self.label = label if listed else f"the cached copy of {label} (the hub is out of reach)"
+        self.label, self.commit = label, self.path.name
+        self.names.update(each.rfilename for each in files)
         self._headers: dict[str, dict[str, Entry]] = {}
 
     def fetch(self, name: str) -> Path:

@@ -2,7 +2,7 @@
 
 import re
 
-from gatedffn.checkpoints.config import Config, Key
+from gatedffn.checkpoints.config import Config
 from gatedffn.checkpoints.folders import Folder
 from gatedffn.checkpoints.tensor_file import CONVERT
 from gatedffn.errors import SetupError, quote
@@ -14,7 +14,7 @@ PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 def find_tensors(folder: Folder, config: Config, filename: str | None) -> dict[str, str]:
     """The name of each tensor's file. Unless `filename` is given, transformers' own order of search applies."""
     if filename is None:
-        filename = config.get(Key("transformers_weights", SINGLE if SINGLE in folder.names else INDEX))
+        filename = config.get("transformers_weights", SINGLE if SINGLE in folder.names else INDEX)
         if filename not in folder.names:
             raise SetupError(_no_weights(folder))
     elif re.search(r"-\d+-of-(?!0*1\.)\d+\.safetensors$", filename):
@@ -25,7 +25,7 @@ def find_tensors(folder: Folder, config: Config, filename: str | None) -> dict[s
     if not filename.endswith(".json"):
         return dict.fromkeys(folder.entries(filename), filename)
     index = Config.read(folder.fetch(filename), f"{filename} of {folder.label}").section("weight_map")
-    return {tensor: index.get(Key(tensor, "")) for tensor in index.values}
+    return {tensor: index.get(tensor, "") for tensor in index.values}
 
 
 def _no_weights(folder: Folder) -> str:

@@ -22,7 +22,7 @@ def path(tmp_path):
 
 
 def assert_computes(block, tensors, activation, **parameters):
-    y = FusedFFN(block.load(), backend="torch")(X)
+    y = FusedFFN(block.load())(X)
     assert_rows_close(y, expected_ffn(tensors, activation, X, **parameters)[0])
 
 

@@ -44,7 +44,7 @@ def test_a_random_module_is_seeded_and_keeps_its_answers_near_the_size_of_its_in
     first, second = (find_blocks([f"{alias}random:swiglu:256x512:{dtype}"])[0].load() for alias in ("", "a="))
     assert first.up.weight.equal(second.up.weight)
     assert not first.up.weight.equal(first.gate.weight)
-    assert 0.3 < FusedFFN(first, backend="torch")(random_rows(8, 256)).std() < 1
+    assert 0.3 < FusedFFN(first)(random_rows(8, 256)).std() < 1
 
 
 def test_a_vast_random_module_is_described_without_being_made():
