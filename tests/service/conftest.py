@@ -1,11 +1,15 @@
-"""The servers that many tests share."""
+"""The servers that many tests share, and one seed for every property-based test."""
 
 import pytest
 import torch
+from hypothesis import settings
 from safetensors.torch import save_file
 
 from support.maths import random_tensors
 from support.server import serving
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")

@@ -13,8 +13,8 @@ from gatedffn.codecs import binary
 from gatedffn.service import Service
 
 BEARER = Depends(HTTPBearer(auto_error=False, description="GATEDFFN_API_KEY, if the server has one."))
-BINARY = {binary.MEDIA_TYPE: {"schema": {"type": "string", "format": "binary"}}}
-BINARY_BODY = {"requestBody": {"required": True, "content": BINARY}}
+BYTES = {"schema": {"type": "string", "format": "binary"}}
+BINARY_BODY = {"requestBody": {"required": True, "content": dict.fromkeys(binary.MEDIA_TYPES, BYTES)}}
 
 READ_ERRORS = (errors.UnauthorizedError, errors.NotFoundError, errors.InvalidError, errors.UnavailableError)
 BODY_ERRORS = (
@@ -51,7 +51,7 @@ def refusals(*kinds: type[errors.APIError], model: type[BaseModel] = Error) -> d
 
 def tensor_route(answer: type[BaseModel]) -> dict[str, Any]:
     """The keywords for a route that speaks both encodings."""
-    responses = {200: {"content": BINARY}, **refusals(*BODY_ERRORS)}
+    responses = {200: {"content": {binary.MEDIA_TYPE: BYTES}}, **refusals(*BODY_ERRORS)}
     return {"response_model": answer, "responses": responses, "openapi_extra": BINARY_BODY}
 
 

@@ -15,15 +15,14 @@ from gatedffn.errors import InvalidError, quote, suggest
 T = TypeVar("T")
 O = TypeVar("O", bound=Options)  # noqa: E741
 
-BINARY_TYPES = (binary.MEDIA_TYPE.encode(), b"application/octet-stream")
+BINARY_TYPES = tuple(each.encode() for each in binary.MEDIA_TYPES)
 BINARY_HEADER = (b"content-type", BINARY_TYPES[0])
 JSON_HEADER = (b"content-type", text.MEDIA_TYPE.encode())
 PARAMETERS = ("alpha", "beta")
 
 # Memory for each byte of a body, charged before it is read and corrected once its contents are known.
 BINARY_GROWTH = 2  # the tensors and an answer as large
-JSON_GROWTH = 8  # ordinary numbers, while they are decoded
-SMALL_JSON_BYTES = 64 << 10  # too small for the correction to matter
+JSON_GROWTH = 4  # the tensors, and an answer as it is written
 LONG_JSON_BYTES = 4 << 20  # long enough to hold up the event loop
 
 
@@ -125,8 +124,12 @@ async def read_call(exchange: Exchange, fields: Fields[O]) -> Call[O]:
 
 
 async def charge_for_json(exchange: Exchange, body: bytes | bytearray, length: int) -> None:
-    """Correct the charge to what decoding the body's first `length` bytes will take."""
-    if length > SMALL_JSON_BYTES:
+    """Correct the charge to what decoding the body's first `length` bytes will take.
+
+    A short body is decoded before any other request can run, so if even the worst would fit there is no need to look.
+    """
+    service = exchange.service
+    if length > LONG_JSON_BYTES or service.held_bytes + text.WORST_GROWTH * length > service.settings.max_memory:
         document = body[:length] if length < len(body) else body
         exchange.hold(len(body) - length + await run_codec(length, text.decoding_bytes, document))
 

@@ -16,6 +16,7 @@ from gatedffn.codecs import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, MAX_AXES, Array
 from gatedffn.errors import InvalidError, UndecodableError, quote
 
 MEDIA_TYPE = "application/x-safetensors"
+MEDIA_TYPES = (MEDIA_TYPE, "application/octet-stream")
 METADATA = "__metadata__"
 MAX_HEADER_BYTES = 1 << 20
 CACHED_HEADER_BYTES = 1 << 10

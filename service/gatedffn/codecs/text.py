@@ -20,6 +20,8 @@ MEDIA_TYPE = "application/json"
 USE_BINARY = "safetensors bodies carry such values"
 MAX_FIELDS = 64
 ENCODING_BYTES = 48  # for a number: its longest text, twice over as the buffer grows
+OBJECT_BYTES = {b",": 48, b"[": 100, b"{": 160, b'"': 32}  # what each mark in a body can make a parser allocate
+WORST_GROWTH = 6 + max(OBJECT_BYTES.values())
 KINDS = {bool: "a boolean", str: "a string", dict: "an object", type(None): "null", list: "a list"}
 
 
@@ -29,7 +31,7 @@ def decode(body: bytes | bytearray, tensors: Container[str]) -> dict[str, Any]:
         return _decode_clean(body, tensors)
     except (ValueError, TypeError, RuntimeError, KeyError):
         pass  # leave the handler first, as its traceback holds simdjson's buffers
-    return {name: to_array(name, value) if name in tensors else value for name, value in load(body).items()}
+    return {name: _to_array(name, value) if name in tensors else value for name, value in load(body).items()}
 
 
 def encode(fields: Mapping[str, Any]) -> bytes:
@@ -57,11 +59,8 @@ def writable(name: str, array: Array) -> Any:
 
 def decoding_bytes(body: bytes | bytearray) -> int:
     """The most memory that decoding takes: copies of the text, and an object for each value and each container."""
-    return 3 * len(body) + 48 * body.count(b",") + 100 * (count(body, b"[") + count(body, b"{"))
-
-
-def count(body: bytes | bytearray, rare: bytes) -> int:
-    return len(body) - len(body.replace(rare, b""))  # replace() leaps with memchr, at ten times count()'s speed
+    copies = 3 if body.isascii() else 6
+    return copies * len(body) + sum(nbytes * body.count(mark) for mark, nbytes in OBJECT_BYTES.items())
 
 
 def load(body: bytes | bytearray) -> dict[str, Any]:
@@ -78,7 +77,7 @@ def load(body: bytes | bytearray) -> dict[str, Any]:
     return document
 
 
-def read_list(array: simdjson.Array) -> tuple[Array, int]:
+def _read_list(array: simdjson.Array) -> tuple[Array, int]:
     """The tensor, and the number of lists that its shape accounts for.
 
     simdjson flattens whatever nesting it finds. Here every list down to the rows has its length checked; the caller
@@ -95,7 +94,7 @@ def read_list(array: simdjson.Array) -> tuple[Array, int]:
     return np.frombuffer(array.as_buffer(of_type="d")).reshape(shape), lists
 
 
-def to_array(name: str, value: Any) -> Array:
+def _to_array(name: str, value: Any) -> Array:
     """A tensor from Python's own lists, or an error that names the first entry out of place."""
     shape, first = [], value
     while isinstance(first, list):
@@ -123,13 +122,14 @@ def _decode_clean(body: bytes | bytearray, tensors: Container[str]) -> dict[str,
     for name in document:
         value = document[name]
         if name in tensors and isinstance(value, simdjson.Array):
-            fields[name], its_lists = read_list(value)
+            fields[name], its_lists = _read_list(value)
             lists += its_lists
         elif isinstance(value, simdjson.Array | simdjson.Object):
             raise ValueError("a container where none belongs")
         else:
-            fields[name] = to_array(name, value) if name in tensors else value
-    if len(fields) != len(document) or lists != count(body, b"["):
+            fields[name] = _to_array(name, value) if name in tensors else value
+    brackets = len(body) - len(body.replace(b"[", b""))  # replace() leaps with memchr, at ten times count()'s speed
+    if len(fields) != len(document) or lists != brackets:
         raise ValueError("a name twice, or a list among numbers")
     return fields
 

@@ -1,0 +1,199 @@
+import json
+import os
+import resource
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import save
+
+from support.maths import assert_rows_close, expected_ffn, random_rows, random_tensors
+from support.server import assert_refused, serving, wait_until
+
+KEY = "open-sesame"
+FIXED = "cli=random:swiglu:4x8"
+FILE_LIMIT = 32 << 20
+X = random_rows(3, 16)
+
+
+def version(seed, d_ff=24):
+    """A module file, and its answer for X."""
+    tensors = random_tensors(16, d_ff, biases=True, seed=seed)
+    return save(tensors, {"activation": "silu"}), expected_ffn(tensors, "silu", X)[0]
+
+
+def answer(server, name):
+    return server.compute("/ffn", {"x": X}, module=name)["y"]
+
+
+def serves(server, name, expected):
+    if server.http.get(f"/modules/{name}").status_code == 404:
+        return expected is None
+    return expected is not None and torch.allclose(answer(server, name).double(), expected, atol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("store") / "modules"
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with serving(FIXED, "--store", folder, "--store-poll-seconds=0.05", "--max-upload=40MiB", key=KEY) as server:
+        resource.prlimit(
+            server.process.pid, resource.RLIMIT_FSIZE, (FILE_LIMIT, FILE_LIMIT)
+        )  # as if the disk were full
+        yield server
+
+
+@pytest.fixture(scope="module")
+def replica(folder):
+    with serving("--store", folder, "--store-poll-seconds=0.05", "--log-format=json", "--access-log") as server:
+        yield server
+
+
+def test_put_replace_and_delete_reach_a_replica(server, replica):
+    for seed, status in ((1, 201), (2, 200)):
+        body, expected = version(seed)
+        response = server.http.put("/modules/shared.ffn-1", content=body)
+        assert (response.status_code, response.json()["variant"]) == (status, "swiglu")
+        assert_rows_close(answer(server, "shared.ffn-1"), expected)
+        wait_until(lambda expected=expected: serves(replica, "shared.ffn-1", expected))
+    assert server.http.delete("/modules/shared.ffn-1").status_code == 204
+    assert serves(server, "shared.ffn-1", None)
+    wait_until(lambda: serves(replica, "shared.ffn-1", None))
+    assert_refused(server.http.delete("/modules/shared.ffn-1"), 404, "the store has no module")
+
+
+def test_a_stored_file_carries_its_format_version_and_activation(server, folder):
+    tensors = random_tensors(16, 50_000)  # long enough to be written in several pieces
+    assert server.http.put("/modules/bare?activation=geglu", content=save(tensors)).status_code == 201
+    with safe_open(folder / "bare.safetensors", "pt") as file:
+        assert file.metadata() == {"format_version": "1", "activation": "geglu"}
+        assert all(torch.equal(file.get_tensor(name), tensor) for name, tensor in tensors.items())
+
+
+def test_a_version_1_file_opens(server, folder):
+    (folder / "v1.safetensors").write_bytes(Path(__file__).with_name("module-v1.safetensors").read_bytes())
+    wait_until(lambda: server.http.get("/modules/v1").is_success)
+    # w_gate [[1], [0]], w_up [[2], [0]], w_down [[1, −1]], b_down [10, 20], leaky_relu with alpha 0.5
+    assert server.http.post("/ffn?module=v1", json={"x": [-3, 7]}).json()["y"] == [19, 11]
+
+
+@pytest.mark.parametrize(
+    ("query", "body", "status", "message"),
+    [
+        ("", lambda: b"", 400, "too few"),
+        ("", lambda: version(4)[0][:-5], 400, "is cut"),
+        ("", lambda: save(random_tensors(4, 8)), 422, "^the body does not name its activation"),
+        ("", lambda: save({"w_up": torch.ones(2, 2)}, {"activation": "relu"}), 422, "w_down .* is missing"),
+        ("", lambda: save(random_tensors(4, 8), {"activation": "silu", "format_version": "2"}), 422, "format_version"),
+        ("?activation=gelu", lambda: version(4)[0], 422, "activation is 'gelu', but the file says 'silu'"),
+        ("?activation=swigloo", lambda: version(4)[0], 404, "try swiglu"),
+        ("", lambda: version(4, 180_000)[0], 507, "cannot be written: File too large"),
+        ("", lambda: version(4, 250_000)[0], 413, "--max-upload"),
+    ],
+)
+def test_a_failed_write_leaves_the_old_module_and_no_litter(server, folder, query, body, status, message):
+    good, expected = version(3)
+    server.http.put("/modules/kept", content=good).raise_for_status()
+    stored = (folder / "kept.safetensors").read_bytes()
+    assert_refused(server.http.put(f"/modules/kept{query}", content=body()), status, message)
+    assert_rows_close(answer(server, "kept"), expected)
+    assert (folder / "kept.safetensors").read_bytes() == stored
+    assert not list(folder.glob(".*"))
+
+
+@pytest.mark.parametrize(
+    "name", ["..%2Fout", "%2E%2E", "a%2Fb", ".hidden", "a%00b", "a%20b", "x" * 300, "%2Ftmp%2Fout"]
+)
+@pytest.mark.parametrize("method", ["PUT", "DELETE"])
+def test_names_cannot_leave_the_folder(server, folder, method, name):
+    assert_refused(server.http.request(method, f"/modules/{name}", content=version(1)[0]), 422, "must be up to 200")
+    assert list(folder.parent.iterdir()) == [folder]
+
+
+def test_names_from_the_command_line_are_not_the_stores(server):
+    (name,) = (each["name"] for each in server.http.get("/modules").json()["modules"] if each["name"].startswith("cli"))
+    assert_refused(server.http.put(f"/modules/{name}", content=version(1)[0]), 409, "command line")
+    assert_refused(server.http.delete(f"/modules/{name}"), 409, "command line")
+
+
+def test_writes_need_a_store_and_a_key(demo, replica):
+    for each in (demo, replica):
+        assert_refused(each.http.put("/modules/new", content=version(1)[0]), 403, "--store and GATEDFFN_API_KEY")
+        assert_refused(each.http.delete("/modules/new"), 403, "--store and GATEDFFN_API_KEY")
+
+
+def test_a_damaged_file_is_reported_stops_no_other_and_is_served_once_mended(server, folder):
+    body, expected = version(5)
+    (folder / "damaged.safetensors").write_bytes(body[:100])
+    (folder / "sound.safetensors").write_bytes(body)
+    wait_until(lambda: serves(server, "sound", expected) and server.metric("store_damaged_files") == 1)
+    assert "1 of the store's files" in server.http.get("/health").json()["warnings"][0]
+    assert "'damaged.safetensors' in the store cannot be served" in server.log
+    (folder / "damaged.safetensors").write_bytes(body)
+    wait_until(lambda: serves(server, "damaged", expected))
+    assert server.http.get("/health").json()["warnings"] == []
+
+
+def test_only_old_drafts_are_swept_away(server, folder):
+    old, young = folder / ".upload-old", folder / ".upload-young"
+    young.touch()
+    old.touch()
+    os.utime(old, (0, time.time() - 7200))
+    wait_until(lambda: not old.exists())
+    assert young.exists()
+    young.unlink()
+
+
+def test_a_request_finishes_on_the_weights_that_it_began_with(server):
+    versions = [version(seed, 2000) for seed in (6, 7)]
+    server.http.put("/modules/swapped", content=versions[0][0]).raise_for_status()
+    x = X.repeat(3000, 1)  # many batches
+    with ThreadPoolExecutor(2) as pool:
+        calls = [pool.submit(server.compute, "/ffn", {"x": x}, module="swapped") for _ in range(12)]
+        for turn in range(1000):
+            if all(call.done() for call in calls):
+                break
+            server.http.put("/modules/swapped", content=versions[turn % 2][0]).raise_for_status()
+    for call in calls:
+        y = call.result()["y"]
+        closest = min((expected for _, expected in versions), key=lambda expected: (y[:3] - expected).norm())
+        assert_rows_close(y, closest.repeat(3000, 1))
+
+
+def test_an_acknowledged_module_survives_kill_9_and_an_empty_store_is_ready(tmp_path):
+    body, expected = version(8)
+    with serving("--store", tmp_path, key=KEY) as first:
+        assert first.http.get("/health").json()["modules"] == 0
+        first.http.put("/modules/durable", content=body).raise_for_status()
+        first.process.kill()
+    with serving("--store", tmp_path) as second:
+        assert_rows_close(answer(second, "durable"), expected)
+
+
+def test_the_key_guards_all_but_health_metrics_and_pages(server):
+    operations = server.http.get("/openapi.json").json()["paths"]
+    open_paths = {"/health", "/health/live", "/health/ready", "/metrics", "/v2/health/live", "/v2/health/ready"}
+    with httpx.Client(base_url=server.url, trust_env=False) as stranger:
+        for path, method in ((path, method) for path, methods in operations.items() for method in methods):
+            for credentials in ("", "Bearer wrong", f"Basic {KEY}", f"Bearer {KEY}x"):
+                response = stranger.request(method, path, headers={"authorization": credentials} if credentials else {})
+                assert response.status_code == (200 if path in open_paths else 401), (method, path)
+        assert stranger.get("/modules").headers["www-authenticate"] == "Bearer"
+        assert stranger.get("/modules", headers={"authorization": f"bearer {KEY}"}).status_code == 200
+        assert stranger.get("/docs").status_code == 200
+    assert KEY not in server.log + server.http.get("/metrics").text
+
+
+def test_json_logs_have_request_ids_and_no_tensor_data(replica):
+    replica.http.post("/activations/relu%0Aforged", json={"x": [0.123456]}, headers={"x-request-id": "find-me"})
+    wait_until(lambda: "find-me" in replica.log)
+    (line,) = (line for line in map(json.loads, replica.log.splitlines()) if line.get("request_id") == "find-me")
+    assert (line["path"], line["status"]) == ("/activations/relu\nforged", 404)
+    assert "0.123456" not in replica.log
