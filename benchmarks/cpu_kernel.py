@@ -23,7 +23,7 @@ from torch import Tensor
 from benchmarks import kernel_peers
 from benchmarks.kernel_peers import Block
 from benchmarks.timing import microseconds, race, table
-from gatedffn_kernels import FusedFFN, Weights, cpu, eager, reference
+from gatedffn_kernels import FusedFFN, Weights, cpu, reference
 from gatedffn_kernels.cpu import machine, matrices
 
 LAYERS = ("576x1536", "896x4864", "2048x8192")
@@ -79,7 +79,7 @@ def posted_weights(layers: Sequence[str], row_counts: Sequence[int]) -> str:
     """Weights that are used once, so nothing is packed or widened ahead of the call."""
 
     def ours(weights: Weights, x: Tensor) -> Tensor:
-        return eager.FFN(weights, cpu.elementwise)(x, False)[0]
+        return cpu.FFN(weights, packed=False)(x, False)[0]
 
     def theirs(block: Block, x: Tensor) -> Any:
         return kernel_peers.eager(tuple(each.to(x.dtype) for each in block))(x)()
@@ -154,7 +154,7 @@ def fma_peak() -> float:
 
 @numba.njit(nogil=True)  # type: ignore[untyped-decorator]
 def _multiply_adds(steps: int, memory: Any) -> None:
-    m = matrices.Matrix(np.int64(memory.ctypes.data).item(), memory.strides[0], machine.PANEL, matrices.FLOAT32)
+    m = matrices.Matrix(matrices.address_of(memory), memory.strides[0], machine.PANEL, matrices.FLOAT32)
     a, b, c = matrices.load(m, 0, 0), matrices.load(m, 1, 0), matrices.load(m, 2, 0)
     d, e, f = matrices.load(m, 3, 0), matrices.load(m, 4, 0), matrices.load(m, 5, 0)
     k = matrices.load(m, 6, 0)

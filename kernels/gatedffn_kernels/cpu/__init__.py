@@ -6,12 +6,20 @@ microkernel  one tile of a matrix product, in registers
 pointwise    activations and derivatives alone
 matrices     memory as compiled code sees it, in any float dtype
 vectors      the formulas, traced into vector instructions
+instructions LLVM types and patterns that the rest share
 threads      tasks shared among threads
 machine      the vector width and tile size for this CPU
 compiler     numba's options and its cache on disk
 """
 
+from gatedffn_kernels.cpu import ffn, pointwise
 from gatedffn_kernels.cpu.ffn import FFN
-from gatedffn_kernels.cpu.pointwise import elementwise, warm_up
+from gatedffn_kernels.cpu.pointwise import elementwise
 
 __all__ = ["FFN", "elementwise", "warm_up"]
+
+
+def warm_up() -> None:
+    """Compiles, or loads from the cache, all that `elementwise` and a call to an `FFN` can need."""
+    ffn.compiled()
+    pointwise.compiled()

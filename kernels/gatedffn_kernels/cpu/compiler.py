@@ -5,7 +5,7 @@ from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from types import FunctionType
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, get_type_hints
 
 import numba
 from numba import extending
@@ -26,6 +26,12 @@ def inlined(function: Function) -> Function:
 def intrinsic(define: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callable[..., Any]:
     """A function of compiled code. `define` takes its arguments' types, and gives its signature and an IR emitter."""
     return cast(Callable[..., Any], extending.intrinsic(prefer_literal=True)(define))
+
+
+def record_type(record: type[Any]) -> Any:
+    """numba's type for a NamedTuple of integers and other such tuples."""
+    fields = [numba.int64 if each is int else record_type(each) for each in get_type_hints(record).values()]
+    return numba.types.BaseTuple.from_types(fields, record)
 
 
 def compile_entry(function: Callable[..., None], *arguments: Any) -> Callable[..., None]:

@@ -24,7 +24,7 @@ from torch import Tensor
 
 from gatedffn_kernels import arrays
 from gatedffn_kernels.arrays import Array, to_array, to_tensor
-from gatedffn_kernels.cpu.compiler import compile_entry, inlined
+from gatedffn_kernels.cpu.compiler import compile_entry, inlined, record_type
 from gatedffn_kernels.cpu.machine import BFLOAT16_DOT, LINE, PANEL, TILE_ROWS
 from gatedffn_kernels.cpu.matrices import (
     BFLOAT16,
@@ -32,14 +32,14 @@ from gatedffn_kernels.cpu.matrices import (
     FLOAT32,
     SIZES,
     Matrix,
+    address_of,
     ceil_div,
     load,
-    record_type,
     stack,
     store,
 )
 from gatedffn_kernels.cpu.microkernel import DOT, multiply_tile
-from gatedffn_kernels.cpu.packing import BIAS, LINEAR, PARAMETER, SCALE, Layer, pack
+from gatedffn_kernels.cpu.packing import BIAS, LINEAR, SCALE, Layer, block_address, describe, even, pack, pack_block
 from gatedffn_kernels.cpu.threads import parallel
 from gatedffn_kernels.cpu.vectors import VALUES, applier
 from gatedffn_kernels.errors import InputError
@@ -47,65 +47,83 @@ from gatedffn_kernels.weights import Weights
 
 CHUNK_ROWS = 192
 BLOCK_DEPTH = 512
-STREAM_AHEAD = 2048  # bytes; how far a lone tile prefetches in the weights that it is reading
-TEAM_WORK = 1 << 20  # multiply-adds; a layer with fewer is done before other threads could help
-READ_ROWS = 2  # reading a layer's weights takes about as long as multiplying this many rows by them
-ROW_BYTES = 4 * PANEL  # of a panel's float32 sums or constants
-SUMS_BYTES = 2 * CHUNK_ROWS * ROW_BYTES
+STREAM_AHEAD = 8192  # bytes; how far a lone tile prefetches in the weights that it is reading
+TEAM_WORK = 1 << 21  # multiply-adds; fewer are done before other threads could help
+READ_ROWS = 2  # reading the weights takes about as long as multiplying this many rows by them
+
+ROW_BYTES = 4 * PANEL  # of a panel, in float32
+SUMS_BYTES, BLOCK_BYTES = 2 * CHUNK_ROWS * ROW_BYTES, BLOCK_DEPTH * ROW_BYTES
 
 INPUT_DTYPES = {np.dtype(np.float32): FLOAT32, np.dtype(np.float16): FLOAT16, arrays.BFLOAT16: BFLOAT16}
 
 
 class FFN:
-    """One block, packed. It holds no state between calls, so any number of threads may call it at once."""
+    """One block. It holds no state between calls, so any number of threads may call it at once.
 
-    def __init__(self, weights: Weights) -> None:
-        first = [weights.gate, weights.up] if weights.gate else [weights.up]
-        self._up, up_memory = pack(first, weights.activation.value, weights.parameter)
-        self._down, down_memory = pack([weights.down])
-        self._memory = (*up_memory, *down_memory)
-        self._d_model = weights.outline.d_model
-        self._forward = _compiled()
-        self.nbytes = sum(each.nbytes for each in self._memory)
+    Weights that serve only one call are better left with `packed=False`. They are then read where they lie, and each
+    block of them is packed into the cache just before it is multiplied. The answer is the same.
+    """
+
+    def __init__(self, weights: Weights, packed: bool = True) -> None:
+        sides = [weights.gate, weights.up] if weights.gate else [weights.up]
+        self._up, up_constants = describe(sides, weights.activation.value, weights.parameter)
+        self._down, down_constants = describe([weights.down])
+        self._memory: list[Array | Weights] = [up_constants, down_constants]  # that the layers point into
+        if packed:
+            (self._up, up_panels), (self._down, down_panels) = pack(self._up), pack(self._down)
+            self._memory += [up_panels, down_panels]
+        else:
+            self._memory.append(weights)
+        self._scratch_row = 4 * (self._up.depth + self._down.depth) + 5 * LINE  # two of `_stride`, and alignment
+        self._forward = compiled()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self._memory)
 
     def __call__(self, x: Tensor, hidden: bool) -> tuple[Tensor, ...]:
         return tuple(map(to_tensor, self.run(to_array(x), hidden)))
 
     def run(self, x: Array, hidden: bool, threads: int | None = None) -> tuple[Array, ...]:
-        """x [rows ≥ 1, d_model] → (y,) or (y, hidden) in x's dtype, with no torch operation and without the GIL.
+        """Contiguous x [rows ≥ 1, d_model] → (y,) or (y, hidden) in x's dtype, with no torch operation.
 
-        `threads` is the most to use; by default, as many as torch does.
+        It computes without the GIL, on at most `threads` threads: by default, as many as torch uses.
         """
-        dtype = INPUT_DTYPES.get(x.dtype)
-        if dtype is None or x.shape[1:] != (self._d_model,):
+        up, down, dtype = self._up, self._down, INPUT_DTYPES.get(x.dtype)
+        if dtype is None or x.shape[1:] != (up.depth,):
             raise InputError(
-                f"x is {x.dtype} {list(x.shape)}, but must be float32, float16 or bfloat16 [rows, {self._d_model}]"
+                f"x is {x.dtype} {list(x.shape)}, but must be float32, float16 or bfloat16 [rows, {up.depth}]"
             )
-        y = np.empty((len(x), self._down.columns), x.dtype)
-        h = np.empty((len(x), self._up.columns if hidden else 0), x.dtype)
-        scratch = np.empty((min(len(x), CHUNK_ROWS), self._up.x_stride + self._down.x_stride + LINE), np.uint8)
-        team = max(1, threads or torch.get_num_threads())
-        self._forward(self._up, self._down, x.view(np.uint8), y.view(np.uint8), h.view(np.uint8), scratch, dtype, team)
+        rows = len(x)
+        y, h = np.empty((rows, down.columns), x.dtype), np.empty((rows, up.columns if hidden else 0), x.dtype)
+        scratch = np.empty((min(rows, CHUNK_ROWS), self._scratch_row), np.uint8)
+        team = threads or torch.get_num_threads()
+        self._forward(up, down, x.view(np.uint8), y.view(np.uint8), h.view(np.uint8), scratch, dtype, team)
         return (y, h) if hidden else (y,)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FFN":
+        """It never changes, and a copy's layers would point into the original's memory."""
+        return self
+
     def __reduce__(self) -> tuple[Any, ...]:
-        raise TypeError("a packed FFN cannot be copied or pickled; build another from its weights")
+        raise TypeError("an FFN is packed for this CPU and process, so it cannot be pickled; save its weights")
 
 
 class Job(NamedTuple):
     """One layer on one chunk of rows."""
 
+    tasks: int
+    bands: int  # a task takes one strip, and one of this many parts of the rows
     layer: Layer
     method: int
     rows: int
-    bands: int  # a task takes one of this many parts of the rows
     x: Matrix
     y: Matrix
     copy: Matrix  # of y, if it has any columns
 
 
 @cache
-def _compiled() -> Callable[..., None]:
+def compiled() -> Callable[..., None]:
     layer, matrix = record_type(Layer), types.Array(types.uint8, 2, "A", readonly=True)
     return compile_entry(_forward, layer, layer, matrix, matrix, matrix, matrix, types.int64, types.int64)
 
@@ -115,57 +133,72 @@ def _forward(
 ) -> None:
     """x, y and hidden are the bytes of matrices of `dtype`. hidden has no columns if it is not wanted."""
     dot = BFLOAT16_DOT and dtype == BFLOAT16 and up.dtype == BFLOAT16
-    method, inner_dtype = (DOT, BFLOAT16) if dot else (up.dtype, FLOAT32)
+    method, operand = (DOT, BFLOAT16) if dot else (up.dtype, FLOAT32)  # and the dtype that it takes rows in
     chunk = ceil_div(len(x), ceil_div(len(x), CHUNK_ROWS))
-    staged = Matrix(ceil_div(np.int64(scratch.ctypes.data), LINE) * LINE, up.x_stride, up.depth, inner_dtype)
-    h = Matrix(staged.address + chunk * staged.stride, down.x_stride, up.columns, inner_dtype)
+    converted = Matrix(ceil_div(address_of(scratch), LINE) * LINE, _stride(up.depth), even(up.depth), operand)
+    h = Matrix(converted.address + chunk * converted.stride, _stride(down.depth), down.depth, operand)
     nothing = Matrix(0, 0, 0, dtype)
     for start in range(0, len(x), chunk):
         rows, source = min(chunk, len(x) - start), _rows_from(x, start, dtype)
-        for row in range(rows):
-            for column in range(0, source.columns, PANEL):
-                store(staged, row, column, load(source, row, column))
-            if down.depth > up.columns:  # the padding of an odd depth must not hold a NaN
-                store(Matrix(h.address, h.stride, down.depth, inner_dtype), row, up.columns, load(nothing, 0, 0))
-        _project(up, method, rows, staged, h, _rows_from(hidden, start, dtype), threads)
-        _project(down, method, rows, h, _rows_from(y, start, dtype), nothing, threads)
+        if dtype != operand or up.depth & 1:
+            for row in range(rows):
+                for column in range(0, up.depth, PANEL):
+                    store(converted, row, column, load(source, row, column))
+            source = converted
+        if down.depth & 1:  # the microkernel reads one column more, and a NaN left there would spread
+            for row in range(rows):
+                store(Matrix(h.address, h.stride, down.depth + 1, operand), row, down.depth, load(nothing, 0, 0))
+        work = (rows + READ_ROWS) * (up.sides * up.depth + down.columns) * up.columns
+        team = max(1, threads) if work >= TEAM_WORK else 1
+        to_hidden = _job(up, method, rows, source, h, _rows_from(hidden, start, dtype), team)
+        to_y = _job(down, method, rows, h, _rows_from(y, start, dtype), nothing, team)
+        _compute_strips((to_hidden, to_y), team)
+
+
+@inlined
+def _stride(columns: int) -> int:
+    """An odd number of cache lines, which spreads the rows over the cache's sets."""
+    return (ceil_div(4 * columns, LINE) | 1) * LINE
 
 
 @inlined
 def _rows_from(array: Array, start: int, dtype: int) -> Matrix:
     stride = array.strides[0]
-    return Matrix(np.int64(array.ctypes.data) + start * stride, stride, array.shape[1] // SIZES[dtype], dtype)
+    return Matrix(address_of(array) + start * stride, stride, array.shape[1] // SIZES[dtype], dtype)
 
 
 @inlined
-def _project(layer: Layer, method: int, rows: int, x: Matrix, y: Matrix, copy: Matrix, threads: int) -> None:
+def _job(layer: Layer, method: int, rows: int, x: Matrix, y: Matrix, copy: Matrix, threads: int) -> Job:
+    """Each band reads all the weights, so the rows are cut only when the strips are too few to share out evenly."""
     strips = ceil_div(layer.columns, PANEL)
-    team = threads if (rows + READ_ROWS) * layer.depth * strips * layer.strip_panels * PANEL >= TEAM_WORK else 1
-    bands = 1 if strips >= 8 * team else max(1, min(team, rows // (2 * TILE_ROWS)))
-    _compute_strips(bands * strips, Job(layer, method, rows, bands, x, y, copy), team)
+    bands = max(1, min(threads, rows // (2 * TILE_ROWS))) if strips < 8 * threads and layer.panels else 1
+    return Job(bands * strips, bands, layer, method, rows, x, y, copy)
 
 
 @parallel
 def _compute_strips(task: int, job: Job) -> None:
     layer = job.layer
-    band, strip = divmod(task, ceil_div(layer.columns, PANEL))
+    band, strip = divmod(task, job.tasks // job.bands)
     top, bottom = job.rows * band // job.bands, job.rows * (band + 1) // job.bands
-    rows, panel = bottom - top, strip * layer.strip_panels
-    sums = Matrix(stack(SUMS_BYTES), ROW_BYTES, PANEL, FLOAT32)  # [strip_panels × rows, PANEL]
-    for side in range(layer.strip_panels):
-        _multiply(job, top, rows, panel + side, sums.address + side * rows * ROW_BYTES)
+    rows, column = bottom - top, strip * PANEL
+    sums = Matrix(stack(SUMS_BYTES), ROW_BYTES, PANEL, FLOAT32)  # [sides × rows, PANEL]
+    for side in range(layer.sides):
+        _multiply(job, top, rows, strip * layer.sides + side, sums.address + side * rows * ROW_BYTES)
 
-    constants = Matrix(layer.constants + panel * 3 * ROW_BYTES, ROW_BYTES, PANEL, FLOAT32)
+    constants = Matrix(layer.constants, 4 * layer.columns, layer.columns, FLOAT32)
+    scale, bias = load(constants, SCALE, column), load(constants, BIAS, column)
+    last = 2 * (layer.sides - 1)
+    up_scale, up_bias = load(constants, last + SCALE, column), load(constants, last + BIAS, column)
+    p = load(constants, last + 2, column)
     for row in range(rows):
-        y = load(sums, row, 0) * load(constants, SCALE, 0) + load(constants, BIAS, 0)
+        y = load(sums, row, 0) * scale + bias
         if layer.activation != LINEAR:
-            y = _activate(layer.activation, y, load(constants, PARAMETER, 0))
-        if layer.strip_panels == 2:
-            up = load(sums, rows + row, 0) * load(constants, 3 + SCALE, 0) + load(constants, 3 + BIAS, 0)
-            y = y * up
-        store(job.y, top + row, strip * PANEL, y)
+            y = _activate(layer.activation, y, p)
+        if layer.sides == 2:
+            y = y * (load(sums, rows + row, 0) * up_scale + up_bias)
+        store(job.y, top + row, column, y)
         if job.copy.columns:
-            store(job.copy, top + row, strip * PANEL, y)
+            store(job.copy, top + row, column, y)
 
 
 _activate = applier(VALUES)
@@ -175,28 +208,20 @@ _activate = applier(VALUES)
 def _multiply(job: Job, top: int, rows: int, panel: int, sums: int) -> None:
     """sums [rows, PANEL] = x[top : top + rows]·panel"""
     layer, x = job.layer, job.x
-    row_bytes = PANEL * SIZES[layer.dtype]
     tiles = ceil_div(rows, TILE_ROWS)
     height, taller = divmod(rows, tiles)  # 13 rows go as 5 + 4 + 4, since a tile of 1 would idle
-    block = 2 * ceil_div(layer.depth, 2 * ceil_div(layer.depth, BLOCK_DEPTH))
-    pace = ceil_div(LINE, tiles)
-    for k in range(0, layer.depth, block):
-        depth = min(block, layer.depth - k)
-        weights = layer.weights + (panel * layer.depth + k) * row_bytes
-        ahead = weights + (STREAM_AHEAD if tiles == 1 else depth * row_bytes)
+    block_depth = even(ceil_div(layer.depth, ceil_div(layer.depth, BLOCK_DEPTH)))
+    for k in range(0, layer.depth, block_depth):
+        depth = min(block_depth, even(layer.depth) - k)
+        if layer.panels:
+            block = block_address(layer, panel, k)
+        else:
+            block = stack(BLOCK_BYTES)
+            pack_block(layer, panel, k, depth, block)
+        nbytes = depth * PANEL * SIZES[layer.dtype]
+        ahead, share = block + (nbytes if tiles > 1 and layer.panels else STREAM_AHEAD), nbytes // tiles
         for tile in range(tiles):
-            row = tile * height + min(tile, taller)
-            x_tile = x.address + (top + row) * x.stride + k * SIZES[x.dtype]
-            multiply_tile(
-                job.method,
-                height + (tile < taller),
-                x_tile,
-                x.stride,
-                weights,
-                depth,
-                sums + row * ROW_BYTES,
-                k > 0,
-                ahead,
-                pace,
-            )
-            ahead += depth * row_bytes // LINE * pace
+            row, tile_rows = tile * height + min(tile, taller), height + (tile < taller)
+            x_tile, tile_sums = x.address + (top + row) * x.stride + k * SIZES[x.dtype], sums + row * ROW_BYTES
+            multiply_tile(job.method, tile_rows, x_tile, x.stride, block, depth, tile_sums, k > 0, ahead, tiles)
+            ahead += share

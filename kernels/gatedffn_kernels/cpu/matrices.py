@@ -7,19 +7,24 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from torch import Tensor
 
+from gatedffn_kernels.arrays import Array
 from gatedffn_kernels.cpu.compiler import inlined, intrinsic
+from gatedffn_kernels.cpu.instructions import F32, I8, I16, I32, I64, POINTER, constant, offset, reserve, switch
 from gatedffn_kernels.cpu.machine import LINE, PANEL
-from gatedffn_kernels.cpu.vectors import F32, FLOATS, I8, I16, I32, I64, POINTER, VECTOR, WORDS, constant, switch
+from gatedffn_kernels.cpu.vectors import FLOATS, VECTOR, WORDS
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int8)  # compiled code knows a dtype by its place here
 FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
 SIZES = tuple(each.itemsize for each in DTYPES)
 ELEMENTS = (F32, ir.HalfType(), I16, I8)
+HUGE = 1 << 22  # bytes; the least for which NumPy asks for huge pages
 
 
 class Matrix(NamedTuple):
@@ -29,9 +34,22 @@ class Matrix(NamedTuple):
     dtype: int
 
 
-def record_type(record: type[Any]) -> Any:
-    """numba's type for a NamedTuple of integers."""
-    return types.NamedUniTuple(types.int64, len(record._fields), record)
+def allocate(nbytes: int) -> Array:
+    """Bytes that start a cache line. NumPy, unlike torch, asks for huge pages, which are far quicker to touch first."""
+    memory = np.empty(nbytes + LINE, np.uint8)
+    start = -memory.ctypes.data % LINE
+    return memory[start : start + nbytes]
+
+
+def empty_like(x: Tensor) -> Tensor:
+    if x.nbytes < HUGE:
+        return torch.empty_like(x)
+    return torch.from_numpy(allocate(x.nbytes)).view(x.dtype).view(x.shape)
+
+
+@inlined
+def address_of(array: Array) -> Any:
+    return np.int64(array.ctypes.data)
 
 
 @inlined
@@ -49,6 +67,14 @@ def load(matrix: Matrix, row: int, column: int) -> Any:
 def store(matrix: Matrix, row: int, column: int, vector: Any) -> None:
     """Rounds to the nearest value of the matrix's dtype, and stops at the row's end."""
     _store(matrix.address + row * matrix.stride, column, matrix.columns - column, matrix.dtype, vector)
+
+
+@intrinsic
+def load_float64(typer: Any, address: Any) -> tuple[Any, Any]:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> ir.Value:
+        return builder.load(builder.inttoptr(arguments[0], POINTER), typ=ir.DoubleType())
+
+    return types.float64(types.int64), emit
 
 
 @intrinsic
@@ -70,12 +96,6 @@ def read(builder: ir.IRBuilder, pointer: ir.Value, dtype: int, count: int) -> ir
     return builder.sitofp(stored, floats) if dtype == INT8 else builder.fpext(stored, floats)
 
 
-def offset(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value | int, size: ir.Value | int = 1) -> ir.Value:
-    """Emits pointer + index·size, in bytes."""
-    nbytes = builder.mul(*(I64(each) if isinstance(each, int) else each for each in (index, size)))
-    return builder.gep(pointer, [nbytes], source_etype=I8)
-
-
 def _rounded(builder: ir.IRBuilder, vector: ir.Value, dtype: int) -> ir.Value:
     narrow = ir.VectorType(ELEMENTS[dtype], PANEL)
     if dtype != BFLOAT16:
@@ -85,14 +105,6 @@ def _rounded(builder: ir.IRBuilder, vector: ir.Value, dtype: int) -> ir.Value:
     nearest = builder.add(builder.add(bits, constant(WORDS, 0x7FFF)), odd)
     nan = builder.fcmp_unordered("uno", vector, vector)  # whose carry could reach the exponent
     return builder.trunc(builder.lshr(builder.select(nan, constant(WORDS, 0x7FC00000), nearest), sixteen), narrow)
-
-
-def reserve(builder: ir.IRBuilder, nbytes: int) -> ir.Value:
-    """Emits uninitialised room on the stack, at the start of a cache line."""
-    with builder.goto_entry_block():
-        slot = builder.alloca(I8, nbytes)
-    slot.align, slot.type = LINE, POINTER
-    return slot
 
 
 def _span(builder: ir.IRBuilder, row: ir.Value, column: ir.Value, count: ir.Value, dtype: ir.Value) -> tuple[Any, ...]:

@@ -6,7 +6,7 @@ product with x[row, k] to every row's sums. A sum's terms come in the same order
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 from llvmlite import ir
@@ -14,9 +14,9 @@ from numba import types
 from numba.core import cgutils
 
 from gatedffn_kernels.cpu.compiler import intrinsic
+from gatedffn_kernels.cpu.instructions import F32, I32, I64, POINTER, call, constant, offset, prefetch, shuffle, switch
 from gatedffn_kernels.cpu.machine import BFLOAT16_DOT, LANES, LINE, PANEL, TILE_REGISTERS, TILE_ROWS
-from gatedffn_kernels.cpu.matrices import BFLOAT16, DTYPES, SIZES, offset, read
-from gatedffn_kernels.cpu.vectors import F32, I32, I64, POINTER, call, constant, switch
+from gatedffn_kernels.cpu.matrices import BFLOAT16, DTYPES, SIZES, read
 
 # A method is the dtype of the weights, with x in float32; or this, with both in bfloat16.
 DOT = len(DTYPES)
@@ -47,11 +47,11 @@ def multiply_tile(
     sums: Any,
     accumulate: Any,
     ahead: Any,
-    pace: Any,
+    tiles: Any,
 ) -> tuple[Any, Any]:
     """sums [rows, PANEL] = x [rows, depth]·weights [depth, PANEL], added to what they held if `accumulate`.
 
-    For each cache line of weights that it reads, it prefetches at `ahead` and moves that on by `pace` bytes.
+    Meanwhile it prefetches from `ahead` on: its share of a block of that size, which so many `tiles` fetch together.
     """
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> None:
@@ -71,17 +71,18 @@ def _define_tile(module: ir.Module, method: int, rows: int) -> ir.Function:
     function.linkage = "internal"
     function.attributes.add("noinline")  # so that each has the registers to itself
     builder = ir.IRBuilder(function.append_basic_block())
-    x, x_stride, weights, depth, sums, accumulate, ahead, pace = function.args
+    x, x_stride, weights, depth, sums, accumulate, ahead, tiles = function.args
     x, weights, sums, ahead = (builder.inttoptr(each, POINTER) for each in (x, weights, sums, ahead))
     step_bytes = 2 * PANEL * SIZES[BFLOAT16 if method == DOT else method]
     lines = max(1, step_bytes // LINE)
+    pace = builder.add(builder.udiv(I64(step_bytes // lines - 1), tiles), I64(1))  # bytes between prefetches
     x_rows = [offset(builder, x, row, x_stride) for row in range(rows)]
     tile = [[cgutils.alloca_once_value(builder, constant(REGISTER, 0)) for _ in range(TILE_REGISTERS)] for _ in x_rows]
 
     with cgutils.for_range(builder, builder.lshr(depth, I64(1))) as step:
         for line in range(lines):
-            _prefetch(
-                builder, offset(builder, ahead, builder.add(builder.mul(step.index, I64(lines)), I64(line)), pace)
+            prefetch(
+                builder, offset(builder, offset(builder, ahead, line, pace), step.index, builder.mul(pace, I64(lines)))
             )
         for k, panel_row in enumerate(_panel_rows(builder, method, offset(builder, weights, step.index, step_bytes))):
             for x_row, totals in zip(x_rows, tile, strict=True):
@@ -90,7 +91,7 @@ def _define_tile(module: ir.Module, method: int, rows: int) -> ir.Function:
                 for total, weight in zip(totals, panel_row, strict=True):
                     builder.store(_multiply_add(builder, method, value, weight, builder.load(total)), total)
 
-    places = [(total, offset(builder, sums, index, 4 * LANES)) for index, total in enumerate(sum(tile, []))]
+    places = [(total, offset(builder, sums, index, 4 * LANES)) for index, total in enumerate(chain(*tile))]
     with builder.if_then(builder.icmp_signed("!=", accumulate, I64(0))):
         for total, place in places:
             builder.store(builder.fadd(builder.load(total), builder.load(place, typ=REGISTER)), total)
@@ -128,9 +129,4 @@ def _multiply_add(builder: ir.IRBuilder, method: int, x: ir.Value, weights: ir.V
 
 def _broadcast(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     first = builder.insert_element(ir.Constant(REGISTER, ir.Undefined), value, I32(0))
-    return builder.shuffle_vector(first, first, constant(PAIRS, 0))
-
-
-def _prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
-    for_reading, into_l2, data = I32(0), I32(2), I32(1)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_l2, data)
+    return shuffle(builder, first, first, [0] * LANES)

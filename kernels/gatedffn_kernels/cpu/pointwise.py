@@ -13,67 +13,77 @@ from gatedffn_kernels.activations import Formula
 from gatedffn_kernels.arrays import Array
 from gatedffn_kernels.cpu.compiler import compile_entry
 from gatedffn_kernels.cpu.machine import PANEL
-from gatedffn_kernels.cpu.matrices import DTYPES, FLOAT32, Matrix, ceil_div, load, store
+from gatedffn_kernels.cpu.matrices import (
+    DTYPES,
+    FLOAT32,
+    Matrix,
+    address_of,
+    ceil_div,
+    empty_like,
+    load,
+    load_float64,
+    store,
+)
 from gatedffn_kernels.cpu.threads import parallel
 from gatedffn_kernels.cpu.vectors import FORMULAS, applier
 
-TASK = 1 << 13  # elements
-TEAM_WORK = 1 << 14  # elements; fewer are done before other threads could help
-
-
-def warm_up() -> None:
-    """Compiles all that `elementwise` can need, or loads it from the cache."""
-    _compiled()
+TASK = 1 << 14  # elements
+TEAM_WORK = 1 << 15  # elements; fewer are done before other threads could help
 
 
 def elementwise(formula: Formula, x: Tensor, p: Tensor, factors: Sequence[Tensor]) -> Tensor:
-    y = torch.empty_like(x)
-    first, second = (*(each.data_ptr() for each in factors), 0, 0)[:2]
-    job = (FORMULAS.index(formula), DTYPES.index(x.dtype), x.numel(), x.data_ptr(), first, second, y.data_ptr())
-    values = p.numpy(force=True).ravel()
-    _compiled()(job, values, np.empty(values.size + PANEL, np.float32), torch.get_num_threads())
+    y, p = empty_like(x), p.cpu().contiguous()
+    first, second = factors[0].data_ptr() if factors else 0, factors[1].data_ptr() if len(factors) > 1 else 0
+    operands = (FORMULAS.index(formula), DTYPES.index(x.dtype), x.numel(), x.data_ptr(), first, second, y.data_ptr())
+    compiled()(operands, p.data_ptr(), np.empty(p.numel() + PANEL, np.float32), torch.get_num_threads())
     return y
 
 
 class Job(NamedTuple):
+    tasks: int
     formula: int
-    dtype: int
-    count: int  # type: ignore[assignment]
-    x: int  # this and the rest are addresses; a missing factor's is 0
-    first: int
-    second: int
-    y: int
-    p: int  # float32 [channels + PANEL], wrapping around, so that a vector can start at any channel
-    channels: int
+    x: Matrix  # one long row, like the next three
+    first: Matrix  # a missing factor's address is 0
+    second: Matrix
+    y: Matrix
+    p: Matrix  # [channels + PANEL], wrapping around, so that a vector can start at any channel
 
 
 @cache
-def _compiled() -> Callable[..., None]:
-    return compile_entry(_map, types.UniTuple(types.int64, 7), types.float64[::1], types.float32[::1], types.int64)
+def compiled() -> Callable[..., None]:
+    return compile_entry(_map, types.UniTuple(types.int64, 7), types.int64, types.float32[::1], types.int64)
 
 
-def _map(operands: tuple[int, ...], p: Array, wrapped: Array, threads: int) -> None:
+def _map(operands: tuple[int, ...], p: int, wrapped: Array, threads: int) -> None:
     formula, dtype, count, x, first, second, y = operands
-    for index in range(len(wrapped)):
-        wrapped[index] = p[index] if index < len(p) else wrapped[index - len(p)]
-    job = Job(formula, dtype, count, x, first, second, y, np.int64(wrapped.ctypes.data), len(p))
-    _map_parts(ceil_div(count, TASK), job, threads if count >= TEAM_WORK else 1)
+    channels = len(wrapped) - PANEL
+    for channel in range(channels):
+        for index in range(channel, len(wrapped), channels):
+            wrapped[index] = load_float64(p + 8 * channel)
+    job = Job(
+        ceil_div(count, TASK),
+        formula,
+        Matrix(x, 0, count, dtype),
+        Matrix(first, 0, count, dtype),
+        Matrix(second, 0, count, dtype),
+        Matrix(y, 0, count, dtype),
+        Matrix(address_of(wrapped), 0, len(wrapped), FLOAT32),
+    )
+    _map_parts((job,), threads if count >= TEAM_WORK else 1)
 
 
 @parallel
 def _map_parts(task: int, job: Job) -> None:
-    x, y = Matrix(job.x, 0, job.count, job.dtype), Matrix(job.y, 0, job.count, job.dtype)
-    first, second = Matrix(job.first, 0, job.count, job.dtype), Matrix(job.second, 0, job.count, job.dtype)
-    p = Matrix(job.p, 0, job.channels + PANEL, FLOAT32)
-    channel, advance = task * TASK % job.channels, PANEL % job.channels
-    for index in range(task * TASK, min((task + 1) * TASK, job.count), PANEL):
-        value = _apply(job.formula, load(x, 0, index), load(p, 0, channel))
-        if job.first:
-            value = value * load(first, 0, index)
-        if job.second:
-            value = value * load(second, 0, index)
-        store(y, 0, index, value)
-        channel += advance - (job.channels if channel + advance >= job.channels else 0)
+    channels = job.p.columns - PANEL
+    channel, advance = task * TASK % channels, PANEL % channels
+    for index in range(task * TASK, min((task + 1) * TASK, job.x.columns), PANEL):
+        value = _apply(job.formula, load(job.x, 0, index), load(job.p, 0, channel))
+        if job.first.address:
+            value = value * load(job.first, 0, index)
+        if job.second.address:
+            value = value * load(job.second, 0, index)
+        store(job.y, 0, index, value)
+        channel += advance - (channels if channel + advance >= channels else 0)
 
 
 _apply = applier(FORMULAS)

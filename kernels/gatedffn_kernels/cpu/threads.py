@@ -6,6 +6,7 @@ also costs a tenth of numba's `prange`, and any number of threads may enter one 
 
 import ctypes
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numba
@@ -15,41 +16,45 @@ from numba import types
 from numba.core import cgutils
 
 from gatedffn_kernels.cpu.compiler import OPTIONS, inlined, intrinsic
+from gatedffn_kernels.cpu.instructions import I32, I64, POINTER, call, reserve
 from gatedffn_kernels.cpu.machine import LINE
-from gatedffn_kernels.cpu.matrices import reserve
-from gatedffn_kernels.cpu.vectors import I32, I64, POINTER, call
 
 MOST_THREADS = 256
 
 # GNU's, LLVM's and Intel's runtimes all have these. A library's handle also finds the symbols of those that it links.
-for _name in ("GOMP_parallel", "omp_get_thread_num"):
+for _name in ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num"):
     _function = getattr(ctypes.CDLL(torch._C.__file__), _name)
     binding.add_symbol(f"torch_{_name}", ctypes.cast(_function, ctypes.c_void_p).value)
 
+_barrier = types.ExternalFunction("torch_GOMP_barrier", types.void())
+
 
 def parallel(work: Callable[[int, Any], None]) -> Callable[..., None]:
-    """Makes `run(tasks, job, threads)` for compiled code, which calls `work(task, job)` once for each task.
+    """Makes `run(jobs, threads)` for compiled code: one job after another, `work(task, job)` for each of `job.tasks`.
 
     Each thread starts on its own run of consecutive tasks, so that it can prefetch from one into the next. Then it
     helps with the others' runs, so a thread that wakes late or shares its core holds nobody up for long.
     """
     work = inlined(work)
 
-    def drain(thread: int, counters: int, tasks: int, job: Any, threads: int) -> None:
-        for turn in range(threads):
-            owner = (thread + turn) % threads
-            first, end = tasks * owner // threads, tasks * (owner + 1) // threads
-            while True:
-                task = first + _count_up(counters + owner * LINE)
-                if task >= end:
-                    break
-                work(task, job)
+    def drain(thread: int, counters: int, jobs: tuple[Any, ...], threads: int) -> None:
+        for index, job in enumerate(jobs):
+            if index > 0 and threads > 1:
+                _barrier()
+            for turn in range(threads):
+                owner = (thread + turn) % threads
+                first, end = job.tasks * owner // threads, job.tasks * (owner + 1) // threads
+                while True:
+                    task = first + _count_up(counters + owner * LINE + index * 8)
+                    if task >= end:
+                        break
+                    work(task, job)
 
     compiled = numba.njit(drain, no_cpython_wrapper=True, **OPTIONS)
 
-    def define(typer: Any, tasks: Any, job: Any, threads: Any) -> tuple[Any, Any]:
-        callee = compiled.get_compile_result(types.none(types.int64, types.int64, types.int64, job, types.int64))
-        return types.none(types.int64, job, types.int64), lambda *arguments: _fork(callee, *arguments)
+    def define(typer: Any, jobs: Any, threads: Any) -> tuple[Any, Any]:
+        callee = compiled.get_compile_result(types.none(types.int64, types.int64, jobs, types.int64))
+        return types.none(jobs, types.int64), partial(_fork, callee)
 
     return intrinsic(define)
 
@@ -65,17 +70,17 @@ def _count_up(typer: Any, address: Any) -> tuple[Any, Any]:
 
 
 def _fork(drain: Any, context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> None:
-    """Emits `drain(thread, counters, tasks, job, threads)` on every thread, and the wait for them all."""
-    tasks, job, wanted = arguments
+    """Emits `drain(thread, counters, jobs, threads)` on every thread, and the wait for them all."""
+    jobs, wanted = arguments
     threads = call(builder, "llvm.smin.i64", I64, wanted, I64(MOST_THREADS))
     counters = reserve(builder, MOST_THREADS * LINE)
     cgutils.memset(builder, counters, builder.mul(threads, I64(LINE)), 0)
-    shared = cgutils.make_anonymous_struct(builder, [builder.ptrtoint(counters, I64), tasks, job, threads])
+    shared = cgutils.make_anonymous_struct(builder, [builder.ptrtoint(counters, I64), jobs, threads])
     pointer = builder.bitcast(cgutils.alloca_once_value(builder, shared), POINTER)
     context.add_linking_libs([drain.library])
 
     def emit_drain(builder: ir.IRBuilder, thread: ir.Value, shared: ir.Value) -> None:
-        fields = [builder.extract_value(shared, index) for index in range(4)]
+        fields = [builder.extract_value(shared, index) for index in range(3)]
         context.call_internal_no_propagate(builder, drain.fndesc, drain.signature, [thread, *fields])
 
     region = ir.Function(

@@ -12,15 +12,14 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from gatedffn_kernels import formulas
 from gatedffn_kernels.activations import ACTIVATIONS, Formula
 from gatedffn_kernels.cpu.compiler import intrinsic
+from gatedffn_kernels.cpu.instructions import F32, I32, call, constant, switch
 from gatedffn_kernels.cpu.machine import PANEL
 
-I8, I16, I32, I64, F32, POINTER = *(ir.IntType(bits) for bits in (8, 16, 32, 64)), ir.FloatType(), ir.PointerType()
 FLOATS, WORDS = ir.VectorType(F32, PANEL), ir.VectorType(I32, PANEL)
 
 # Compiled code knows a formula by its place in one of these.
@@ -33,34 +32,6 @@ FORMULAS = (
 
 LN2_HIGH = 0.693359375  # has few bits, so its product with an exponent is exact
 ROUNDER = 1.5 * 2**23 + 127  # adding this rounds to an integer, and leaves it in the low bits as a biased exponent
-
-
-def constant(kind: ir.VectorType, value: float) -> ir.Constant:
-    return ir.Constant(kind, [value] * kind.count)
-
-
-def call(builder: ir.IRBuilder, name: str, returns: ir.Type, *arguments: ir.Value) -> ir.Value:
-    kind = ir.FunctionType(returns, [each.type for each in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
-
-
-def switch(builder: ir.IRBuilder, index: ir.Value, cases: Sequence[Callable[[], ir.Value]]) -> ir.Value:
-    """Emits every case. The one at `index` runs, and gives the result if the cases have one."""
-    blocks, end = [builder.append_basic_block() for _ in cases], builder.append_basic_block()
-    jump = builder.switch(index, blocks[0])
-    results = []
-    for number, (block, case) in enumerate(zip(blocks, cases, strict=True)):
-        jump.add_case(number, block)
-        builder.position_at_end(block)
-        results.append((case(), builder.block))
-        builder.branch(end)
-    builder.position_at_end(end)
-    if results[0][0] is None:
-        return None
-    merged = builder.phi(results[0][0].type)
-    for result in results:
-        merged.add_incoming(*result)
-    return merged
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,65 @@
+"""LLVM types, and the few patterns of instructions that llvmlite's builder lacks."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from gatedffn_kernels.cpu.machine import LINE
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32, POINTER = ir.FloatType(), ir.PointerType()
+
+
+def constant(kind: ir.VectorType, value: float) -> ir.Constant:
+    return ir.Constant(kind, [value] * kind.count)
+
+
+def call(builder: ir.IRBuilder, name: str, returns: ir.Type, *arguments: ir.Value) -> ir.Value:
+    kind = ir.FunctionType(returns, [each.type for each in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def switch(builder: ir.IRBuilder, index: ir.Value, cases: Sequence[Callable[[], ir.Value]]) -> ir.Value:
+    """Emits every case. The one at `index` runs, and gives the result if the cases have one."""
+    blocks, end = [builder.append_basic_block() for _ in cases], builder.append_basic_block()
+    jump = builder.switch(index, blocks[0])
+    results = []
+    for number, (block, case) in enumerate(zip(blocks, cases, strict=True)):
+        jump.add_case(number, block)
+        builder.position_at_end(block)
+        results.append((case(), builder.block))
+        builder.branch(end)
+    builder.position_at_end(end)
+    if results[0][0] is None:
+        return None
+    merged = builder.phi(results[0][0].type)
+    for result in results:
+        merged.add_incoming(*result)
+    return merged
+
+
+def offset(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value | int, size: ir.Value | int = 1) -> ir.Value:
+    """Emits pointer + index·size, in bytes."""
+    nbytes = builder.mul(*(I64(each) if isinstance(each, int) else each for each in (index, size)))
+    return builder.gep(pointer, [nbytes], source_etype=I8)
+
+
+def reserve(builder: ir.IRBuilder, nbytes: int) -> ir.Value:
+    """Emits uninitialised room on the stack, at the start of a cache line."""
+    with builder.goto_entry_block():
+        slot = builder.alloca(I8, nbytes)
+    slot.align, slot.type = LINE, POINTER
+    return slot
+
+
+def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: Iterable[int]) -> ir.Value:
+    """Emits a vector of the chosen lanes, those of `second` being numbered after those of `first`."""
+    chosen = list(lanes)
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(chosen)), chosen))
+
+
+def prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
+    """Never faults, wherever it points. On Zen 5 the hint for L1 streams half as fast again as the one for L2."""
+    for_reading, into_l1, data = I32(0), I32(3), I32(1)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_l1, data)
