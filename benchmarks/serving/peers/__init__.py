@@ -1,0 +1,1 @@
+"""The servers that gatedffn is compared with. Each module here runs in the peers' environment."""
