@@ -2,7 +2,6 @@
 
 import os
 import socket
-import subprocess
 import sys
 import tempfile
 import time
@@ -88,9 +87,8 @@ def _stop(process: psutil.Popen) -> None:
         return
     workers = process.children(recursive=True)
     process.terminate()
-    with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
-        process.wait(STOP_SECONDS)
-    for each in (process, *workers):
+    psutil.wait_procs([process], STOP_SECONDS)
+    for each in psutil.wait_procs([process, *workers], IDLE_SECONDS)[1]:
         with suppress(psutil.NoSuchProcess):
             each.kill()
     process.wait()

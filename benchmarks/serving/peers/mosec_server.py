@@ -1,5 +1,6 @@
 """mosec, with the fastest codecs that we know and no checks: simdjson in, orjson out, or bare float32 bytes."""
 
+import multiprocessing
 import os
 from typing import Any
 
@@ -43,3 +44,5 @@ if __name__ == "__main__":
     # It reads a wait of 0 as its default of 10 ms.
     server.append_worker(Layer, setting.workers, setting.batch, max(setting.wait_ms, 1))
     server.run()
+    for worker in multiprocessing.active_children():  # they take seconds to notice the end
+        worker.kill()

@@ -65,7 +65,7 @@ def serve(path: str, setting: Setting, port: int) -> None:
         "http-thread-count": len(os.sched_getaffinity(0)),
         "allow-grpc": "false",
         "allow-metrics": "false",
-        "exit-timeout-secs": 1,
+        "exit-timeout-secs": 5,
     }
     server = home / "bin/tritonserver"
     os.execv(server, [server, "--disable-auto-complete-config", *(f"--{name}={flags[name]}" for name in flags)])
