@@ -11,6 +11,7 @@ from gatedffn.checkpoints.config import Config
 from gatedffn.checkpoints.families import Layout
 from gatedffn.checkpoints.folders import CONFIG, Folder
 from gatedffn.checkpoints.shards import find_tensors
+from gatedffn.checkpoints.tensor_file import meta_tensor
 from gatedffn.errors import SetupError, quote
 from gatedffn_kernels import InputError, Weights
 
@@ -131,7 +132,7 @@ class Checkpoint:
                 f"{quote(strays[0] if strays else tensor, 200)}; copy or download both again"
             )
         self._checked_files.add(filename)
-        whole = entries[tensor].meta(tensor)
+        whole = meta_tensor(tensor, entries[tensor])
         return whole if expert is None else whole[expert]
 
     def _read(self, tensor: str, expert: int | None) -> Tensor:

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from gatedffn.checkpoints.tensor_file import Entry, TensorFile
+from gatedffn.checkpoints.tensor_file import TensorFile
+from gatedffn.codecs.binary import Entry
 from gatedffn.errors import SetupError
 
 CONFIG = "config.json"

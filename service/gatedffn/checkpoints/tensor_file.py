@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import BinaryIO
 
-import msgspec
 import torch
 from torch import Tensor
 
-from gatedffn.errors import SetupError, quote
+from gatedffn.codecs.binary import Entry, parse_entries
+from gatedffn.errors import SetupError, UndecodableError, quote
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -30,27 +30,20 @@ IMPOSTORS = {
     b"GGUF": "is a GGUF file; give the safetensors checkpoint that it was made from",
 }
 
-Size = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 
-
-class Entry(msgspec.Struct, frozen=True):
-    dtype: str
-    shape: tuple[Size, ...]
-    data_offsets: tuple[Size, Size]  # in bytes, from the end of the header
-
-    def meta(self, name: str) -> Tensor:
-        """A tensor of this shape and dtype on torch's meta device."""
-        if self.dtype not in DTYPES:
-            raise SetupError(
-                f"{quote(name)} is {quote(self.dtype)}, but weights must be {', '.join(DTYPES)}; if they are "
-                "quantised, give the original weights, and add --quantize int8 to halve their memory"
-            )
-        dtype, (begin, end) = DTYPES[self.dtype], self.data_offsets
-        if len(self.shape) > 3 or 0 in self.shape or math.prod(self.shape) * dtype.itemsize != end - begin:
-            raise SetupError(
-                f"{quote(name)} cannot be a weight: it has shape {list(self.shape[:8])} in {end - begin} bytes"
-            )
-        return torch.empty(self.shape, dtype=dtype, device="meta")
+def meta_tensor(name: str, entry: Entry) -> Tensor:
+    """A tensor of the entry's shape and dtype on torch's meta device."""
+    if entry.dtype not in DTYPES:
+        raise SetupError(
+            f"{quote(name)} is {quote(entry.dtype)}, but weights must be {', '.join(DTYPES)}; if they are "
+            "quantised, give the original weights, and add --quantize int8 to halve their memory"
+        )
+    dtype, (begin, end) = DTYPES[entry.dtype], entry.data_offsets
+    if len(entry.shape) > 3 or 0 in entry.shape or math.prod(entry.shape) * dtype.itemsize != end - begin:
+        raise SetupError(
+            f"{quote(name)} cannot be a weight: it has shape {list(entry.shape[:8])} in {end - begin} bytes"
+        )
+    return torch.empty(entry.shape, dtype=dtype, device="meta")
 
 
 @dataclass(frozen=True)
@@ -69,18 +62,16 @@ class TensorFile:
             stamp, size = _stamp(file), os.fstat(file.fileno()).st_size
             header = _read_header(file, path, size)
         try:
-            fields = msgspec.json.decode(header[8:], type=dict[str, msgspec.Raw])
-            metadata = msgspec.json.decode(fields.pop("__metadata__", b"null"), type=dict[str, str] | None)
-            entries = {name: msgspec.json.decode(raw, type=Entry) for name, raw in fields.items()}
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise SetupError(f"{path} has a damaged safetensors header ({error}); save or download it again") from None
+            entries, metadata = parse_entries(header[8:])
+        except UndecodableError as error:
+            raise SetupError(f"{path} is damaged: {error}; save or download it again") from None
         _check_extent(path, entries, len(header), size)
-        return cls(path, entries, metadata or {}, header, stamp)
+        return cls(path, entries, metadata, header, stamp)
 
     def read(self, name: str, index: int | None = None) -> Tensor:
         """The tensor, or just `tensor[index]`."""
         entry = self.entries[name]
-        whole = entry.meta(name)
+        whole = meta_tensor(name, entry)
         tensor = torch.empty_like(whole if index is None else whole[index], device="cpu")
         with _reading(self.path) as file:
             # Timestamps are coarse and inodes get reused, so the header is compared too.

@@ -27,13 +27,13 @@ DTYPES: dict[str, DType] = {"F32": FLOAT32, "BF16": BFLOAT16, "F16": FLOAT16, "F
 }
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 
-Size = Annotated[int, msgspec.Meta(ge=0)]
+Size = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 
 
 class Entry(msgspec.Struct, frozen=True):
     dtype: str
     shape: tuple[Size, ...]
-    data_offsets: tuple[Size, Size]
+    data_offsets: tuple[Size, Size]  # in bytes, from the end of the header
 
 
 class Header(NamedTuple):
@@ -80,16 +80,20 @@ def data_start(prefix: bytes | bytearray) -> int:
     return 8 + length
 
 
-def _parse_header(text: bytes) -> Header:
+def parse_entries(text: bytes) -> tuple[dict[str, Entry], dict[str, str]]:
+    """What a header says, not yet checked against itself, and its metadata."""
     try:
         fields = json.loads(text.decode(), object_pairs_hook=_without_repeats)
         if not isinstance(fields, dict):
             raise ValueError("it is not a JSON object")
         metadata = msgspec.convert(fields.pop(METADATA, None), dict[str, str] | None) or {}
-        entries = msgspec.convert(fields, dict[str, Entry])
+        return msgspec.convert(fields, dict[str, Entry]), metadata
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise UndecodableError(f"the safetensors header is malformed: {str(error)[:200]}") from None
 
+
+def _parse_header(text: bytes) -> Header:
+    entries, metadata = parse_entries(text)
     end = 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
         if entry.dtype not in DTYPES:
@@ -98,7 +102,7 @@ def _parse_header(text: bytes) -> Header:
         wanted = (end, end + math.prod(entry.shape) * DTYPES[entry.dtype].itemsize)
         if entry.data_offsets != wanted:
             raise UndecodableError(
-                f"the safetensors header puts {quote(name)} at bytes {quote(str(list(entry.data_offsets)))}, "
+                f"the safetensors header puts {quote(name)} at bytes {list(entry.data_offsets)}, "
                 f"but its shape, its dtype and the tensors before it need {list(wanted)}"
             )
         end = wanted[1]

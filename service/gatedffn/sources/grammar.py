@@ -12,8 +12,10 @@ from gatedffn.checkpoints.checkpoint import Checkpoint
 from gatedffn.checkpoints.folders import CONFIG, Folder, HubFolder
 from gatedffn.checkpoints.tensor_file import TensorFile
 from gatedffn.errors import SetupError, quote, suggest
-from gatedffn.sources.module_file import check_activation, read_block
+from gatedffn.sources.module_file import read_block
 from gatedffn.sources.synthetic import RANDOM, random_block
+from gatedffn_kernels import InputError
+from gatedffn_kernels.activations import find_variant
 from gatedffn_kernels.weights import TENSOR_NAMES
 
 ALIASED = re.compile(r"(\w[\w.-]*)=(.*)", re.DOTALL)
@@ -45,7 +47,7 @@ def find_blocks(sources: Sequence[str], only: Sequence[str] = (), activation: st
             )
     blocks = [replace(open_block(), name=name) for name, open_block in chosen.items()]
     for block in blocks:
-        check_activation(block, activation)
+        _check_activation(block, activation)
     return blocks
 
 
@@ -95,6 +97,22 @@ def _list_file(path: Path, activation: str | None) -> Listing:
             f"if it is a model's checkpoint, put the model's {CONFIG} beside it"
         )
     return Checkpoint(folder, path.name).listing()
+
+
+def _check_activation(block: Block, activation: str | None) -> None:
+    """--activation supplies what a module file leaves out. It never overrides what a source says."""
+    if activation is None:
+        return
+    try:
+        function, gated = find_variant(activation)
+    except InputError as error:
+        raise SetupError(f"--activation: {error}") from None
+    outline = block.shapes.outline
+    if function is not outline.activation or (gated and not outline.gated):
+        raise SetupError(
+            f"--activation is {activation}, but the source of {block.name} says that it is {outline.variant}; "
+            "leave the flag out, as it is only for module files that name no activation"
+        )
 
 
 def _natural(name: str) -> list[str]:

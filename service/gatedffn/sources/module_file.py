@@ -10,17 +10,16 @@ from torch import Tensor
 
 from gatedffn.blocks import Block
 from gatedffn.checkpoints.architecture import check_no_clamp
-from gatedffn.checkpoints.tensor_file import TensorFile
+from gatedffn.checkpoints.tensor_file import TensorFile, meta_tensor
 from gatedffn.errors import SetupError, quote
 from gatedffn_kernels import InputError, Weights
-from gatedffn_kernels.activations import find_variant
 
 FORMAT_VERSION = "1"
 PARAMETERS = ("alpha", "beta")
 
 
 def read_block(path: Path, name: str, activation: str | None = None) -> Block:
-    """Reads the header. The block's `load` raises if the file has changed since."""
+    """`activation` is for a file that names none. The block's `load` raises if the file has changed since."""
     file = TensorFile.open(path)
     version = file.metadata.get("format_version", FORMAT_VERSION)
     if version != FORMAT_VERSION:
@@ -32,25 +31,7 @@ def read_block(path: Path, name: str, activation: str | None = None) -> Block:
     if variant is None:
         raise SetupError(f'{path} does not name its activation; put "activation" in its metadata, or give --activation')
     weights = partial(_weights, file, variant)
-    block = Block(name, weights(lambda key: file.entries[key].meta(key)), partial(weights, file.read))
-    check_activation(block, activation)
-    return block
-
-
-def check_activation(block: Block, activation: str | None) -> None:
-    """--activation supplies what a module file leaves out. It never overrides what a source says."""
-    if activation is None:
-        return
-    try:
-        function, gated = find_variant(activation)
-    except InputError as error:
-        raise SetupError(f"--activation: {error}") from None
-    outline = block.shapes.outline
-    if function is not outline.activation or (gated and not outline.gated):
-        raise SetupError(
-            f"--activation is {activation}, but the source of {block.name} says that it is {outline.variant}; "
-            "leave the flag out, as it is only for module files that name no activation"
-        )
+    return Block(name, weights(lambda key: meta_tensor(key, file.entries[key])), partial(weights, file.read))
 
 
 def _weights(file: TensorFile, variant: str, read: Callable[[str], Tensor]) -> Weights:

@@ -89,8 +89,8 @@ def test_a_file_cut_anywhere_is_said_to_be_cut(path):
         (b"<!doctype html><title>Sign in</title>", "is not a safetensors file"),
         (GOOD + b"\n", "is damaged: it has"),
         (with_header({"a": entry([1], 0, 4), "b": entry([1], 0, 4)}, bytes(4)), "overlap"),
-        (with_header({"a": entry([-1], 0, 4)}, bytes(4)), "damaged safetensors header"),
-        (with_header({"__metadata__": {"alpha": 0.1}}), "damaged safetensors header"),
+        (with_header({"a": entry([-1], 0, 4)}, bytes(4)), "damaged: the safetensors header is malformed"),
+        (with_header({"__metadata__": {"alpha": 0.1}}), "damaged: the safetensors header is malformed"),
         (with_header({"a": entry([2**40, 2**40], 0, 4)}, bytes(4)), "cannot be a weight"),
     ],
 )

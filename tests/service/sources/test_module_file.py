@@ -86,7 +86,7 @@ def test_the_flag_may_repeat_what_the_file_says(path, flag):
 def test_a_file_whose_maths_is_in_doubt_is_refused(path, tensors, metadata, flag, message):
     save_file(tensors, path, metadata)
     with pytest.raises(SetupError, match=message):
-        read_block(path, "m", flag)
+        find_blocks([str(path)], activation=flag)
 
 
 def test_loading_fails_cleanly_once_the_file_is_replaced_or_gone(path):
