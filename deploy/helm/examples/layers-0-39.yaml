@@ -1,0 +1,4 @@
+# The 80 blocks of this model take 108 GiB. This release holds half, and layers-40-79.yaml the rest.
+sources: [Qwen/Qwen2.5-72B-Instruct]
+only: ["model.layers.[0-9].mlp", "model.layers.[1-3][0-9].mlp"]
+loadSeconds: 7200

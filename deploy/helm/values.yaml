@@ -1,0 +1,45 @@
+image:
+  repository: gatedffn # build the Dockerfile, and push it where the cluster can pull it
+  tag: "" # the chart's appVersion by default
+  pullSecrets: []
+
+sources: [] # as for `gatedffn serve`; none gives the demo modules
+only: [] # globs of the modules to keep
+flags: [] # any others, such as --quantize=int8
+env: [] # entries of the container's env, such as HF_TOKEN from a Secret
+
+device: cuda # cuda takes one GPU for each pod; for cpu see examples/cpu.yaml
+replicas: 1
+
+# The name of a Secret that has the key under `api-key`. With none, a key is generated and kept across upgrades.
+apiKeySecret: ""
+
+# Names of PersistentVolumeClaims, which must be ReadWriteMany for pods on several nodes.
+modelCacheClaim: "" # at /cache/models; with none, each new pod downloads its model again
+storeClaim: "" # served with --store
+
+loadSeconds: 1800 # the longest that downloading, loading and warming up may take
+pauseSeconds: 5 # how long a pod that is to stop goes on serving, until the Service has forgotten it
+drainSeconds: 20 # how long accepted work may then take
+
+autoscaling:
+  enabled: false # needs serviceMonitor and prometheus-adapter
+  maxReplicas: 4 # the least is `replicas`
+  busyPercent: 70 # the share of time in which a device should have a batch
+
+serviceMonitor:
+  enabled: false # needs the Prometheus Operator
+
+# Give these with --set-file, from deploy/monitoring, to one release in the cluster: they cover every release.
+alerts: ""
+dashboard: ""
+monitoringLabels: {} # by which your Prometheus selects ServiceMonitors and PrometheusRules
+
+resources:
+  requests: { cpu: 2, memory: 8Gi }
+# An upgrade starts a new pod before it stops an old one, and so needs a spare device. With none, swap these two.
+rollingUpdate: { maxSurge: 1, maxUnavailable: 0 }
+runtimeClassName: ""
+nodeSelector: {}
+tolerations: []
+affinity: {}
