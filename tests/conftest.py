@@ -1,7 +1,13 @@
 import os
 
+import pytest
 import torch
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it defines a kernel, so it must precede any import
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

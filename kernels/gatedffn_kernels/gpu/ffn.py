@@ -93,7 +93,7 @@ class FFN:
         activated = packed is self.up
         rows, (columns, depth) = len(x), packed.weight.shape
         programs = tile.count(rows, columns)
-        if tile.tma:
+        if tile.persistent:
             programs = min(programs, self.gpu.processors)
         project.run(
             out,
@@ -112,6 +112,7 @@ class FFN:
             COLUMNS=tile.columns,
             DEPTH=tile.depth,
             TMA=tile.tma,
+            PERSISTENT=tile.persistent,
             num_warps=tile.warps,
             num_stages=tile.stages,
             grid=(programs, splits),

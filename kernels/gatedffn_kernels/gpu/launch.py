@@ -1,10 +1,9 @@
 """Where kernels run, and compiling them ahead of their first launch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import copy_context
-from typing import Any
 
 import torch
 import triton
@@ -18,9 +17,16 @@ if INTERPRETED:
     interpreter.mend()
 
 
-def on(device: torch.device) -> AbstractContextManager[Any]:
+@contextmanager
+def _current(device: torch.device) -> Iterator[None]:
     """Triton launches on the current device's current stream, wherever the tensors are."""
-    return interpreter.interpreting() if INTERPRETED else torch.cuda.device(device.index)
+    with torch.cuda.device(device):
+        torch.cuda.set_device(device)  # gives a new thread the context that Triton needs to make a descriptor
+        yield
+
+
+def on(device: torch.device) -> AbstractContextManager[None]:
+    return interpreter.interpreting() if INTERPRETED else _current(device)
 
 
 def compile_together(dry_runs: Callable[[], None]) -> None:

@@ -36,14 +36,16 @@ def project(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     TMA: tl.constexpr,
+    PERSISTENT: tl.constexpr,
 ) -> None:
     """Axis 0 of the grid shares out the tiles. Axis 1 splits the depth, and each split writes its own partial sum."""
     split = tl.program_id(1)
     steps = tl.cdiv(tl.cdiv(depth, DEPTH), tl.num_programs(1))
+    tl.assume(steps > 0)
     row_tiles, column_tiles = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
 
     # Flattened, a persistent program loads for its next tile while it finishes this one.
-    for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=TMA):
+    for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=PERSISTENT):
         row, column = _corner(tile, row_tiles, column_tiles, ROWS, COLUMNS)
         total = tl.zeros((COLUMNS, ROWS), tl.float32)
         for step in range(steps):
@@ -72,9 +74,9 @@ def project(
             total *= up
 
         row_at = row + tl.arange(0, ROWS)
-        corner = out + (split.to(tl.int64) * rows + row) * width
-        offsets = tl.arange(0, ROWS).to(tl.int64)[None, :] * width + at[:, None]
-        tl.store(corner + offsets, total.to(out.dtype.element_ty), (row_at < rows)[None, :] & (at < width)[:, None])
+        starts = out + (split.to(tl.int64) * rows + row_at) * width
+        inside = (row_at < rows)[None, :] & (at < width)[:, None]
+        tl.store(starts[None, :] + at[:, None], total.to(out.dtype.element_ty), inside)
 
 
 @triton.jit(do_not_specialize=["splits"])

@@ -3,6 +3,7 @@
 import csv
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Literal
 
@@ -29,7 +30,8 @@ class Tile:
     depth: int
     warps: int
     stages: int
-    tma: bool  # persistent programs, which load through descriptors
+    tma: bool  # loads go through descriptors, on sm_90 and later
+    persistent: bool  # one program for each multiprocessor, which takes tile after tile
     cublas: bool  # cuBLAS is faster for a down projection that would get this tile
 
     def count(self, rows: int, columns: int) -> int:
@@ -42,13 +44,13 @@ class Gpu:
     processors: int
 
     def choose(self, product: Product, rows: int, columns: int, depth: int, may_split: bool) -> tuple[Tile, int]:
-        """The largest tile that the rows fill and that keeps the GPU busy, and the number of splits of the depth."""
-        smallest, *larger = (tile for tile in self.tiles if tile.product == product)
+        """The largest tile that the rows call for and that keeps the GPU busy, and how often to split the depth."""
+        ladder = [tile for tile in self.tiles if tile.product == product]
         most_splits = max(1, min(MOST_SPLITS, depth // SPLIT_DEPTH)) if may_split else 1
-        tile = smallest
-        for each in larger:
-            if each.rows <= 2 * rows and each.count(rows, columns) * most_splits >= BUSY_ENOUGH * self.processors:
-                tile = each
+        tile = ladder[0]
+        for smaller, larger in pairwise(ladder):
+            if rows > smaller.rows and larger.count(rows, columns) * most_splits >= BUSY_ENOUGH * self.processors:
+                tile = larger
         return tile, max(1, min(most_splits, self.processors // tile.count(rows, columns)))
 
 
@@ -62,10 +64,8 @@ def read_table() -> list[Tile]:
     with TABLE.open(newline="") as file:
         _, *lines = csv.reader(file)
     return [
-        Tile(
-            int(arch), product, int(rows), int(columns), int(depth), int(warps), int(stages), tma == "1", cublas == "1"
-        )
-        for arch, product, rows, columns, depth, warps, stages, tma, cublas in lines
+        Tile(int(arch), product, int(rows), int(columns), int(depth), int(warps), int(stages), *map("1".__eq__, flags))
+        for arch, product, rows, columns, depth, warps, stages, *flags in lines
     ]
 
 

@@ -1,0 +1,75 @@
+"""What only the real compiler can tell: the interpreter accepts illegal tiles, and never runs out of anything."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from gatedffn_kernels import ACTIVATIONS
+from gatedffn_kernels.gpu.tiles import read_table
+
+# The most that one block may use, from the CUDA programming guide. 120 stands for those with no tiles of their own.
+SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+MATRIX_INSTRUCTION = {90: "wgmma.mma_async", 100: "tcgen05.mma"}
+TENSOR_MEMORY_COLUMNS = 512
+SWISH_SPILL_BYTES = 64  # its longer formula, on the largest tile, is a few registers short
+REPORTS = [(90, "compilations"), (90, "variants"), *((arch, "tiles") for arch in SHARED_KIB)]
+
+
+def compile_offline(arch, report):
+    command = [sys.executable, Path(__file__).with_name("offline.py"), str(arch), report]
+    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.fixture(scope="module")
+def reports():
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        return {key: threads.submit(compile_offline, *key) for key in REPORTS}
+
+
+def uses(kernel, instruction):
+    return any(each.startswith(instruction) for each in kernel["instructions"])
+
+
+def assert_fit(kernels, arch):
+    assert kernels
+    for kernel in kernels:
+        which = f"{kernel['case']} with {kernel['tile']}"
+        assert kernel["shared"] <= SHARED_KIB[arch] * 1024, which
+        assert kernel["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, which
+        assert kernel["spilled"] <= (SWISH_SPILL_BYTES if "'swish'" in kernel["case"] else 0), which
+        assert uses(kernel, MATRIX_INSTRUCTION.get(arch, "mma.sync")), which
+        assert uses(kernel, "cp.async.bulk.tensor" if kernel["tile"]["tma"] else "cp.async.cg"), which
+        assert not any("tf32" in each for each in kernel["instructions"]), which
+
+
+def test_every_listed_architecture_is_compiled_for():
+    assert {tile.arch for tile in read_table()} <= SHARED_KIB.keys()
+
+
+@pytest.mark.parametrize("arch", SHARED_KIB)
+def test_every_tile_fits_without_spills_on_tensor_cores_with_asynchronous_loads(arch, reports):
+    assert_fit(reports[arch, "tiles"].result(), arch)
+
+
+def test_so_does_every_activation_and_pair_of_dtypes(reports):
+    assert_fit(reports[90, "variants"].result(), 90)
+
+
+def test_a_new_row_count_or_alignment_compiles_nothing(reports):
+    found = reports[90, "compilations"].result()
+    assert found["first call"] > 0
+    assert found["other row counts"] == 0
+
+
+def test_warm_up_leaves_no_elementwise_kernel_to_compile(reports):
+    found = reports[90, "compilations"].result()
+    assert found["warm-up"] == 3 * len({formula for each in ACTIVATIONS for formula in (each.value, each.derivative)})
+    assert found["elementwise calls"] == 0
+    assert uses(found["last elementwise kernel"], "ld.global.v4")

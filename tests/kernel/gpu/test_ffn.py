@@ -1,0 +1,185 @@
+"""Every tile and path of the Triton FFN against float64: in the interpreter, or on the GPU if there is one."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import astuple, replace
+
+import pytest
+import torch
+
+from gatedffn_kernels import ACTIVATIONS, FusedFFN, Weights, activate, reference
+from gatedffn_kernels.gpu import FFN, launch, matmul, pointwise
+from gatedffn_kernels.gpu.ffn import Plan
+from gatedffn_kernels.gpu.packing import padded
+from gatedffn_kernels.gpu.tiles import Gpu, gpu_of, read_table
+from support.maths import assert_rows_close, expected_ffn, random_rows, random_tensors
+
+DEVICE = torch.device("cpu" if launch.INTERPRETED else "cuda:0")
+# The interpreter runs every architecture's tiles. Warps and stages mean nothing to it.
+SHAPES = {replace(tile, arch=0, warps=4, stages=1, cublas=False) for tile in read_table()}
+TILES = sorted(SHAPES, key=astuple) if launch.INTERPRETED else gpu_of(DEVICE).tiles
+DTYPES = {"direct": torch.bfloat16, "int8": torch.float16, "pieces": torch.float32}
+
+interpreted = pytest.mark.skipif(not launch.INTERPRETED, reason="reaches into the interpreter")
+
+
+def on_device(tensors):
+    return Weights.named(tensors, "silu").to(DEVICE)
+
+
+@pytest.mark.parametrize("tile", TILES, ids=lambda tile: "-".join(map(str, astuple(tile)[1:])))
+def test_every_tile_is_right_at_ragged_edges_and_when_split(tile):
+    weights = on_device(random_tensors(150, 170, 130, biases=True, dtype=torch.bfloat16))
+    weights = weights.quantized() if tile.product == "int8" else weights
+    x = random_rows(tile.rows + 3, 150, dtype=DTYPES[tile.product]).to(DEVICE)
+    expected_y, expected_hidden = (each.cpu() for each in reference.ffn(weights, x))
+    ffn = FFN(weights, Gpu((tile,), processors=3))
+    with launch.on(DEVICE):
+        h = ffn.project_up(padded(x), Plan(tile, tile, 1))
+        assert_rows_close(h[:, :170], expected_hidden)
+        for splits in (1, 4):  # with 4, the last splits have nothing to add
+            assert_rows_close(ffn.project_down(h, Plan(tile, tile, splits))[:, :130], expected_y)
+
+
+def test_tiles_in_more_than_one_group_are_each_computed():
+    tile = next(tile for tile in TILES if tile.product == "direct")
+    tensors, x = random_tensors(8, 70, 70, dtype=torch.bfloat16), random_rows(10 * tile.rows + 1, 8).bfloat16()
+    (y,) = FFN(on_device(tensors), Gpu((tile,), processors=1))(x.to(DEVICE), False)
+    assert_rows_close(y, expected_ffn(tensors, "silu", x)[0])
+
+
+@pytest.mark.parametrize("biases", [False, True])
+def test_cublas_takes_a_large_down_projection_unless_it_has_a_bias(biases):
+    tensors, x = random_tensors(20, 30, biases=biases, dtype=torch.float16), random_rows(600, 20).half()
+    *_, largest = (tile for tile in TILES if tile.product == "direct")
+    ffn = FFN(on_device(tensors), Gpu((replace(largest, cublas=True),), processors=2))
+    assert (ffn.plan(1024, x.dtype).down is None) != biases
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        (y,) = ffn(x.to(DEVICE), False)
+    assert y.dtype == torch.float16
+    assert_rows_close(y, expected_ffn(tensors, "silu", x)[0])
+
+
+def test_a_bias_on_one_of_gate_and_up_stays_with_it():
+    tensors, x = random_tensors(5, 9, biases=True), random_rows(2, 5)
+    del tensors["b_up"]
+    assert_rows_close(FFN(on_device(tensors))(x.to(DEVICE), False)[0], expected_ffn(tensors, "silu", x)[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_all_24_bits_of_float32_pass_through_an_identity(dtype):
+    eye = torch.eye(64, dtype=dtype, device=DEVICE)
+    x = (random_rows(16, 64).abs() * torch.logspace(-20, 20, 64)).to(DEVICE)
+    y = FusedFFN(w_up=eye, w_down=eye, activation="relu", backend="triton")(x)
+    torch.testing.assert_close(y, x, rtol=2**-23, atol=0)
+
+
+def test_rows_at_an_odd_address_are_read_rightly():
+    tensors = random_tensors(64, 64, dtype=torch.bfloat16)
+    x = random_rows(1 + 200 * 64, dtype=torch.bfloat16).to(DEVICE)[1:].view(200, 64)
+    assert_rows_close(FFN(on_device(tensors))(x, False)[0], expected_ffn(tensors, "silu", x)[0])
+
+
+def test_threads_may_call_at_once():
+    tensors = random_tensors(20, 150, dtype=torch.bfloat16)
+    ffn, xs = FFN(on_device(tensors)), [random_rows(1 + 9 * n, 20, seed=n) for n in range(6)]
+    with ThreadPoolExecutor(3) as threads:
+        for x, (y,) in zip(xs, threads.map(lambda x: ffn(x.to(DEVICE), False), xs), strict=True):
+            assert_rows_close(y, expected_ffn(tensors, "silu", x)[0])
+
+
+@pytest.fixture
+def last_program_only(monkeypatch):
+    """Tensors of 2³¹ elements cost nothing while their pages are untouched, so only a grid's last program runs."""
+    if not launch.INTERPRETED:
+        return
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+    run = InterpretedFunction.run
+
+    def run_last(kernel, *arguments, grid, **options):
+        def jump(*_):
+            interpreter_builder.grid_dim = (*grid, 1, 1)[:3]
+            interpreter_builder.grid_idx = (grid[0] - 1, 0, 0)
+
+        monkeypatch.setattr(interpreter_builder, "set_grid_idx", jump)
+        return run(kernel, *arguments, grid=(1,), **options)
+
+    monkeypatch.setattr(InterpretedFunction, "run", run_last)
+
+
+@pytest.mark.usefixtures("last_program_only")
+def test_rows_past_2_to_the_31_elements_are_reached():
+    tile = next(tile for tile in TILES if tile.product == "direct" and not tile.persistent)
+    tensors, last = random_tensors(64, 64, gated=False, dtype=torch.bfloat16), random_rows(3, 64).bfloat16()
+    x = torch.empty(2**25 + 3, 64, dtype=torch.bfloat16, device=DEVICE)
+    x[-3:] = last
+    (y,) = FFN(on_device(tensors), Gpu((replace(tile, columns=64, cublas=False),), 1))(x, False)
+    assert_rows_close(y[-3:], expected_ffn(tensors, "silu", last)[0])
+
+
+@pytest.mark.usefixtures("last_program_only")
+def test_activations_past_2_to_the_31_elements_are_reached():
+    x = torch.empty(2**31 + 3, dtype=torch.bfloat16, device=DEVICE)
+    x[-3:] = torch.tensor([-1, 2, 3])
+    assert activate("reglu", x, x, backend="triton")[-3:].tolist() == [0, 4, 9]
+
+
+@interpreted
+def test_kernels_launch_with_their_tensors_device_current(monkeypatch):
+    current, seen = [], []
+    monkeypatch.setattr(launch, "INTERPRETED", False)
+    monkeypatch.setattr(torch.cuda, "device", lambda device: nullcontext())
+    monkeypatch.setattr(torch.cuda, "set_device", current.append)
+    for kernel in (matmul.project, pointwise.pointwise):
+        monkeypatch.setattr(kernel, "run", lambda *_, **__: seen.append(current[-1]))
+    FFN(on_device(random_tensors(4, 4)))(torch.ones(1, 4), False)
+    pointwise.elementwise(ACTIVATIONS[0].value, torch.ones(1, device="meta"), torch.zeros(()), ())
+    assert seen[-3:] == [torch.device("cpu"), torch.device("cpu"), torch.device("meta")]
+
+
+def test_the_interpreter_multiplies_and_rounds_bfloat16_outside_pytest():
+    program = """
+import torch
+from gatedffn_kernels import FusedFFN
+w_up, w_down = torch.tensor([[3.0], [2**-7]]).bfloat16(), torch.ones(1, 1).bfloat16()
+print(FusedFFN(w_up=w_up, w_down=w_down, activation="relu", backend="triton")(torch.tensor([1, 1.5]).bfloat16()).item())
+"""
+    output = subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"TRITON_INTERPRET": "1"})
+    assert float(output) == 3 + 2**-6  # 3 + 0.75·2⁻⁶, rounded up
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 100, 2000])
+def test_a_caller_can_capture_a_call_in_a_graph(rows):
+    tensors, x = random_tensors(570, 2100, dtype=torch.bfloat16), random_rows(rows, 570).bfloat16()
+    ffn, static = FusedFFN(on_device(tensors)), torch.zeros_like(x, device=DEVICE)
+    ffn(static)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = ffn(static)
+    static.copy_(x)
+    graph.replay()
+    assert_rows_close(y, expected_ffn(tensors, "silu", x)[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [16, 300])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_deep_layer_is_accurate_and_gives_the_same_bits_every_time(dtype, rows):
+    weights = on_device(random_tensors(2048, 14336, dtype=torch.bfloat16))
+    ffn, x = FusedFFN(weights), random_rows(rows, 2048, dtype=dtype).to(DEVICE)
+    y = ffn(x)
+    assert_rows_close(y, reference.ffn(weights, x)[0].cpu())
+    assert all(torch.equal(ffn(x), y) for _ in range(50))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_tensors_on_the_second_gpu_are_computed_there():
+    tensors, x = random_tensors(70, 90), random_rows(3, 70)
+    y = FusedFFN(on_device(tensors).to(torch.device("cuda:1")))(x.to("cuda:1"))
+    assert (y.device.index, torch.cuda.current_device()) == (1, 0)
+    assert_rows_close(y, expected_ffn(tensors, "silu", x)[0])
