@@ -4,7 +4,9 @@ ffn          the loops over rows, panels and depth; start here
 packing      how weights are laid out
 microkernel  one tile of a matrix product, in registers
 pointwise    activations and derivatives alone
+rowwise      softmax and its gradient
 matrices     memory as compiled code sees it, in any float dtype
+dtypes       conversions to and from float32
 vectors      the formulas, traced into vector instructions
 instructions LLVM types and patterns that the rest share
 threads      tasks shared among threads
@@ -12,14 +14,16 @@ machine      the vector width and tile size for this CPU
 compiler     numba's options and its cache on disk
 """
 
-from gatedffn_kernels.cpu import ffn, pointwise
+from gatedffn_kernels.cpu import ffn, pointwise, rowwise
 from gatedffn_kernels.cpu.ffn import FFN
 from gatedffn_kernels.cpu.pointwise import elementwise
+from gatedffn_kernels.cpu.rowwise import softmax
 
-__all__ = ["FFN", "elementwise", "warm_up"]
+__all__ = ["FFN", "elementwise", "softmax", "warm_up"]
 
 
 def warm_up() -> None:
-    """Compiles, or loads from the cache, all that `elementwise` and a call to an `FFN` can need."""
+    """Compiles, or loads from the cache, all that `elementwise`, `softmax` and a call to an `FFN` can need."""
     ffn.compiled()
     pointwise.compiled()
+    rowwise.compiled()

@@ -45,6 +45,8 @@ def compile_entry(function: Callable[..., None], *arguments: Any) -> Callable[..
     dispatcher = numba.njit(named, **OPTIONS)
     with suppress(RuntimeError):  # no folder is writable, so each process compiles for itself
         dispatcher.enable_caching()
+    with suppress(OSError):  # the cache's disk is full; the next line then finds the code in memory
+        dispatcher.compile(arguments)
     return cast(Callable[..., None], dispatcher.compile(arguments))
 
 

@@ -25,19 +25,9 @@ from torch import Tensor
 from gatedffn_kernels import arrays
 from gatedffn_kernels.arrays import Array, to_array, to_tensor
 from gatedffn_kernels.cpu.compiler import compile_entry, inlined, record_type
+from gatedffn_kernels.cpu.dtypes import BFLOAT16, FLOAT16, FLOAT32, SIZES
 from gatedffn_kernels.cpu.machine import BFLOAT16_DOT, LINE, PANEL, TILE_ROWS
-from gatedffn_kernels.cpu.matrices import (
-    BFLOAT16,
-    FLOAT16,
-    FLOAT32,
-    SIZES,
-    Matrix,
-    address_of,
-    ceil_div,
-    load,
-    stack,
-    store,
-)
+from gatedffn_kernels.cpu.matrices import Matrix, address_of, ceil_div, load, stack, store
 from gatedffn_kernels.cpu.microkernel import DOT, multiply_tile
 from gatedffn_kernels.cpu.packing import BIAS, LINEAR, SCALE, Layer, block_address, describe, even, pack, pack_block
 from gatedffn_kernels.cpu.threads import parallel

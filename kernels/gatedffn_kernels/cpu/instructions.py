@@ -59,6 +59,11 @@ def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: Ite
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(chosen)), chosen))
 
 
+def broadcast(builder: ir.IRBuilder, value: ir.Value, count: int) -> ir.Value:
+    single = builder.insert_element(ir.VectorType(value.type, 1)(None), value, I32(0))
+    return shuffle(builder, single, single, [0] * count)
+
+
 def prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
     """Never faults, wherever it points. On Zen 5 the hint for L1 streams half as fast again as the one for L2."""
     for_reading, into_l1, data = I32(0), I32(3), I32(1)

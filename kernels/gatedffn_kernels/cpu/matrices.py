@@ -3,7 +3,7 @@
 The dtype is a run-time value, so one compiled function serves them all.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,20 +11,16 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from torch import Tensor
 
 from gatedffn_kernels.arrays import Array
 from gatedffn_kernels.cpu.compiler import inlined, intrinsic
-from gatedffn_kernels.cpu.instructions import F32, I8, I16, I32, I64, POINTER, constant, offset, reserve, switch
+from gatedffn_kernels.cpu.dtypes import BFLOAT16, ELEMENTS, FLOAT16, FLOAT32, SIZES, rounded, widened
+from gatedffn_kernels.cpu.instructions import I32, I64, POINTER, call, offset, reserve, switch
 from gatedffn_kernels.cpu.machine import LINE, PANEL
-from gatedffn_kernels.cpu.vectors import FLOATS, VECTOR, WORDS
+from gatedffn_kernels.cpu.vectors import VECTOR, first_lanes
 
-DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int8)  # compiled code knows a dtype by its place here
-FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
-SIZES = tuple(each.itemsize for each in DTYPES)
-ELEMENTS = (F32, ir.HalfType(), I16, I8)
-HUGE = 1 << 22  # bytes; the least for which NumPy asks for huge pages
+FRESH = 1 << 25  # bytes; glibc reuses smaller blocks, but maps new pages for each one as large as this
 
 
 class Matrix(NamedTuple):
@@ -42,7 +38,7 @@ def allocate(nbytes: int) -> Array:
 
 
 def empty_like(x: Tensor) -> Tensor:
-    if x.nbytes < HUGE:
+    if x.nbytes < FRESH:
         return torch.empty_like(x)
     return torch.from_numpy(allocate(x.nbytes)).view(x.dtype).view(x.shape)
 
@@ -87,43 +83,33 @@ def stack(typer: Any, nbytes: Any) -> tuple[Any, Any]:
     return types.int64(nbytes), emit
 
 
-def read(builder: ir.IRBuilder, pointer: ir.Value, dtype: int, count: int) -> ir.Value:
-    """Emits a load of `count` values, widened exactly to float32."""
-    stored = builder.load(pointer, typ=ir.VectorType(ELEMENTS[dtype], count), align=1)
-    floats, words = ir.VectorType(F32, count), ir.VectorType(I32, count)
-    if dtype == BFLOAT16:
-        return builder.bitcast(builder.shl(builder.zext(stored, words), constant(words, 16)), floats)
-    return builder.sitofp(stored, floats) if dtype == INT8 else builder.fpext(stored, floats)
+def _access(builder: ir.IRBuilder, arguments: Sequence[ir.Value], emit: Callable[..., ir.Value]) -> ir.Value:
+    """Emits `emit(dtype, pointer, mask)` for each float dtype: with no mask, and with one for the end of a row."""
+    row, column, count, dtype = arguments[:4]
 
+    def case(short: bool, dtype: int) -> ir.Value:
+        pointer = offset(builder, builder.inttoptr(row, POINTER), column, SIZES[dtype])
+        return emit(dtype, pointer, first_lanes(builder, count) if short else None)
 
-def _rounded(builder: ir.IRBuilder, vector: ir.Value, dtype: int) -> ir.Value:
-    narrow = ir.VectorType(ELEMENTS[dtype], PANEL)
-    if dtype != BFLOAT16:
-        return builder.fptrunc(vector, narrow)
-    bits, sixteen = builder.bitcast(vector, WORDS), constant(WORDS, 16)
-    odd = builder.and_(builder.lshr(bits, sixteen), constant(WORDS, 1))  # ties go to even
-    nearest = builder.add(builder.add(bits, constant(WORDS, 0x7FFF)), odd)
-    nan = builder.fcmp_unordered("uno", vector, vector)  # whose carry could reach the exponent
-    return builder.trunc(builder.lshr(builder.select(nan, constant(WORDS, 0x7FC00000), nearest), sixteen), narrow)
+    def by_dtype(short: bool) -> ir.Value:
+        return switch(builder, dtype, [partial(case, short, each) for each in (FLOAT32, FLOAT16, BFLOAT16)])
 
-
-def _span(builder: ir.IRBuilder, row: ir.Value, column: ir.Value, count: ir.Value, dtype: ir.Value) -> tuple[Any, ...]:
-    """Where the values lie, how many bytes they take, and whether they are too few to fill a vector."""
-    size = builder.select(builder.icmp_signed("==", dtype, I64(FLOAT32)), I64(4), I64(2))
-    pointer = offset(builder, builder.inttoptr(row, POINTER), column, size)
-    return pointer, builder.mul(count, size), builder.icmp_signed("<", count, I64(PANEL))
+    return switch(
+        builder, builder.icmp_signed("<", count, I64(PANEL)), [partial(by_dtype, each) for each in (False, True)]
+    )
 
 
 @intrinsic
 def _load(typer: Any, row: Any, column: Any, count: Any, dtype: Any) -> tuple[Any, Any]:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> ir.Value:
-        pointer, nbytes, short = _span(builder, *arguments)
-        padded = reserve(builder, 4 * PANEL)
-        with builder.if_then(short, likely=False):
-            builder.store(constant(FLOATS, 0), padded)
-            cgutils.raw_memcpy(builder, padded, pointer, nbytes, 1)
-        source = builder.select(short, padded, pointer)
-        return switch(builder, arguments[3], [partial(read, builder, source, each, PANEL) for each in range(INT8)])
+        def read(dtype: int, pointer: ir.Value, mask: ir.Value | None) -> ir.Value:
+            kind = ir.VectorType(ELEMENTS[dtype], PANEL)
+            if mask is None:
+                return widened(builder, builder.load(pointer, typ=kind, align=1), dtype)
+            name = f"llvm.masked.load.v{PANEL}{ELEMENTS[dtype].intrinsic_name}.p0"
+            return widened(builder, call(builder, name, kind, pointer, I32(1), mask, kind(None)), dtype)
+
+        return _access(builder, arguments, read)
 
     return VECTOR(*[types.int64] * 4), emit
 
@@ -131,15 +117,14 @@ def _load(typer: Any, row: Any, column: Any, count: Any, dtype: Any) -> tuple[An
 @intrinsic
 def _store(typer: Any, row: Any, column: Any, count: Any, dtype: Any, vector: Any) -> tuple[Any, Any]:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> None:
-        pointer, nbytes, short = _span(builder, *arguments[:4])
-        padded = reserve(builder, 4 * PANEL)
-        target = builder.select(short, padded, pointer)
+        def write(dtype: int, pointer: ir.Value, mask: ir.Value | None) -> None:
+            values = rounded(builder, arguments[4], dtype)
+            if mask is None:
+                builder.store(values, pointer, align=1)
+            else:
+                name = f"llvm.masked.store.v{PANEL}{ELEMENTS[dtype].intrinsic_name}.p0"
+                call(builder, name, ir.VoidType(), values, pointer, I32(1), mask)
 
-        def write(dtype: int) -> None:
-            builder.store(_rounded(builder, arguments[4], dtype), target, align=1)
-
-        switch(builder, arguments[3], [partial(write, each) for each in range(INT8)])
-        with builder.if_then(short, likely=False):
-            cgutils.raw_memcpy(builder, pointer, padded, nbytes, 1)
+        _access(builder, arguments, write)
 
     return types.none(*[types.int64] * 4, VECTOR), emit

@@ -14,9 +14,20 @@ from numba import types
 from numba.core import cgutils
 
 from gatedffn_kernels.cpu.compiler import intrinsic
-from gatedffn_kernels.cpu.instructions import F32, I32, I64, POINTER, call, constant, offset, prefetch, shuffle, switch
+from gatedffn_kernels.cpu.dtypes import BFLOAT16, DTYPES, ELEMENTS, SIZES, widened
+from gatedffn_kernels.cpu.instructions import (
+    F32,
+    I32,
+    I64,
+    POINTER,
+    broadcast,
+    call,
+    constant,
+    offset,
+    prefetch,
+    switch,
+)
 from gatedffn_kernels.cpu.machine import BFLOAT16_DOT, LANES, LINE, PANEL, TILE_REGISTERS, TILE_ROWS
-from gatedffn_kernels.cpu.matrices import BFLOAT16, DTYPES, SIZES, read
 
 # A method is the dtype of the weights, with x in float32; or this, with both in bfloat16.
 DOT = len(DTYPES)
@@ -87,7 +98,7 @@ def _define_tile(module: ir.Module, method: int, rows: int) -> ir.Function:
         for k, panel_row in enumerate(_panel_rows(builder, method, offset(builder, weights, step.index, step_bytes))):
             for x_row, totals in zip(x_rows, tile, strict=True):
                 x_at = offset(builder, offset(builder, x_row, step.index, 4 if method == DOT else 8), k, 4)
-                value = _broadcast(builder, builder.load(x_at, typ=F32, align=2))
+                value = broadcast(builder, builder.load(x_at, typ=F32, align=2), LANES)
                 for total, weight in zip(totals, panel_row, strict=True):
                     builder.store(_multiply_add(builder, method, value, weight, builder.load(total)), total)
 
@@ -117,7 +128,9 @@ def _panel_rows(builder: ir.IRBuilder, method: int, weights: ir.Value) -> Iterat
     else:
         for k in range(2):
             columns = range(k * PANEL, (k + 1) * PANEL, LANES)
-            yield [read(builder, offset(builder, weights, each, SIZES[method]), method, LANES) for each in columns]
+            starts = (offset(builder, weights, each, SIZES[method]) for each in columns)
+            stored = (builder.load(each, typ=ir.VectorType(ELEMENTS[method], LANES)) for each in starts)
+            yield [widened(builder, each, method) for each in stored]
 
 
 def _multiply_add(builder: ir.IRBuilder, method: int, x: ir.Value, weights: ir.Value, total: ir.Value) -> ir.Value:
@@ -125,8 +138,3 @@ def _multiply_add(builder: ir.IRBuilder, method: int, x: ir.Value, weights: ir.V
         operands = (builder.bitcast(each, DOT_OPERAND) for each in (x, weights))
         return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", REGISTER, total, *operands)
     return call(builder, f"llvm.fmuladd.v{LANES}f32", REGISTER, x, weights, total)
-
-
-def _broadcast(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    first = builder.insert_element(ir.Constant(REGISTER, ir.Undefined), value, I32(0))
-    return shuffle(builder, first, first, [0] * LANES)

@@ -18,9 +18,10 @@ from torch import Tensor
 from gatedffn_kernels.activations import Formula
 from gatedffn_kernels.arrays import Array, to_array
 from gatedffn_kernels.cpu.compiler import compile_entry, inlined, intrinsic, record_type
+from gatedffn_kernels.cpu.dtypes import BFLOAT16, DTYPES, SIZES
 from gatedffn_kernels.cpu.instructions import POINTER, offset, prefetch, shuffle, switch
 from gatedffn_kernels.cpu.machine import LANES, PANEL
-from gatedffn_kernels.cpu.matrices import BFLOAT16, DTYPES, SIZES, allocate, ceil_div
+from gatedffn_kernels.cpu.matrices import allocate, ceil_div
 from gatedffn_kernels.cpu.vectors import VALUES
 from gatedffn_kernels.weights import Projection
 

@@ -12,18 +12,9 @@ from torch import Tensor
 from gatedffn_kernels.activations import Formula
 from gatedffn_kernels.arrays import Array
 from gatedffn_kernels.cpu.compiler import compile_entry
+from gatedffn_kernels.cpu.dtypes import DTYPES, FLOAT32
 from gatedffn_kernels.cpu.machine import PANEL
-from gatedffn_kernels.cpu.matrices import (
-    DTYPES,
-    FLOAT32,
-    Matrix,
-    address_of,
-    ceil_div,
-    empty_like,
-    load,
-    load_float64,
-    store,
-)
+from gatedffn_kernels.cpu.matrices import Matrix, address_of, ceil_div, empty_like, load, load_float64, store
 from gatedffn_kernels.cpu.threads import parallel
 from gatedffn_kernels.cpu.vectors import FORMULAS, applier
 
@@ -32,7 +23,7 @@ TEAM_WORK = 1 << 15  # elements; fewer are done before other threads could help
 
 
 def elementwise(formula: Formula, x: Tensor, p: Tensor, factors: Sequence[Tensor]) -> Tensor:
-    y, p = empty_like(x), p.cpu().contiguous()
+    y, p = empty_like(x), (p if p.is_cpu else p.cpu()).contiguous()
     first, second = factors[0].data_ptr() if factors else 0, factors[1].data_ptr() if len(factors) > 1 else 0
     operands = (FORMULAS.index(formula), DTYPES.index(x.dtype), x.numel(), x.data_ptr(), first, second, y.data_ptr())
     compiled()(operands, p.data_ptr(), np.empty(p.numel() + PANEL, np.float32), torch.get_num_threads())

@@ -1,6 +1,6 @@
 """Vectors of PANEL float32 values, and the formulas traced into instructions on them.
 
-LLVM splits such a vector over the CPU's registers. Compiled code can add and multiply them, and `apply` a formula.
+LLVM splits such a vector over the CPU's registers. Compiled code adds and multiplies them, or calls `traced` functions.
 """
 
 import math
@@ -12,12 +12,13 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from gatedffn_kernels import formulas
 from gatedffn_kernels.activations import ACTIVATIONS, Formula
 from gatedffn_kernels.cpu.compiler import intrinsic
-from gatedffn_kernels.cpu.instructions import F32, I32, call, constant, switch
+from gatedffn_kernels.cpu.instructions import F32, I32, broadcast, call, constant, shuffle, switch
 from gatedffn_kernels.cpu.machine import PANEL
 
 FLOATS, WORDS = ir.VectorType(F32, PANEL), ir.VectorType(I32, PANEL)
@@ -30,7 +31,6 @@ FORMULAS = (
     *(each.parameter.gradient for each in ACTIVATIONS if each.parameter and each.parameter.gradient),
 )
 
-LN2_HIGH = 0.693359375  # has few bits, so its product with an exponent is exact
 ROUNDER = 1.5 * 2**23 + 127  # adding this rounds to an integer, and leaves it in the low bits as a biased exponent
 
 
@@ -63,23 +63,23 @@ class Traced:
     __eq__ = partialmethod(_compare, "==")  # type: ignore[assignment]
 
 
-def _where(condition: Traced, yes: Traced | float, no: Traced | float) -> Traced:
+def where(condition: Traced, yes: Traced | float, no: Traced | float) -> Traced:
     builder = condition.builder
     return Traced(builder, builder.select(condition.value, condition.operand(yes), condition.operand(no)))
 
 
-def _absolute(x: Traced) -> Traced:
+def absolute(x: Traced) -> Traced:
     return Traced(x.builder, call(x.builder, f"llvm.fabs.v{PANEL}f32", FLOATS, x.value))
 
 
-def _exp(x: Traced) -> Traced:
-    """eˣ = 2ⁿ·eʳ with |r| ≤ ln(2)/2, within 3e-7 relative. It is 0 below −87.7 and ∞ above 88.3."""
+def exp(x: Traced) -> Traced:
+    """eˣ = 2ⁿ·eʳ with |r| ≤ ln(2)/2, within 5e-7 relative on a CPU with FMA. It is 0 below −87.7 and ∞ above 88.3."""
     builder = x.builder
-    x = _where(x < -88.0, -88.0, x)
-    x = _where(x > 89.0, 89.0, x)
+    x = where(x < -88.0, -88.0, x)
+    x = where(x > 89.0, 89.0, x)
     rounded = x * math.log2(math.e) + ROUNDER
     n = rounded - ROUNDER
-    r = x - n * LN2_HIGH - n * (math.log(2) - LN2_HIGH)
+    r = x - n * math.log(2)
     power = builder.bitcast(builder.shl(builder.bitcast(rounded.value, WORDS), constant(WORDS, 23)), FLOATS)
     series = 1.0 + r * (1.0 + r * (0.49999232 + r * (0.16667114 + r * (0.04189012 + r * 0.00831253))))
     return series * Traced(builder, power)
@@ -105,12 +105,46 @@ _define_operator(operator.add)
 _define_operator(operator.mul)
 
 
+def traced(function: Callable[..., Traced]) -> Callable[..., Any]:
+    """`function` for compiled code, which may pass it vectors, or numbers to stand in every lane."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> ir.Value:
+        def vector(value: ir.Value, kind: Any) -> ir.Value:
+            if kind == VECTOR:
+                return value
+            return broadcast(builder, context.cast(builder, value, kind, types.float32), PANEL)
+
+        values = map(vector, cgutils.unpack_tuple(builder, arguments[0]), signature.args[0])
+        return function(*(Traced(builder, each) for each in values)).value
+
+    return intrinsic(lambda typer, *kinds: (VECTOR(types.StarArgTuple.from_types(kinds)), emit))
+
+
+def reducer(combine: Callable[[Traced, Traced], Traced]) -> Callable[[Any], float]:
+    """For compiled code: all of a vector's lanes combined into one number, by halves."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> ir.Value:
+        value = arguments[0]
+        for step in range(1, PANEL.bit_length()):
+            other = shuffle(builder, value, value, (lane ^ PANEL >> step for lane in range(PANEL)))
+            value = combine(Traced(builder, value), Traced(builder, other)).value
+        return builder.extract_element(value, I32(0))
+
+    return intrinsic(lambda typer, vector: (types.float32(VECTOR), emit))
+
+
+def first_lanes(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:
+    """Emits a mask of the first `count` lanes."""
+    counts = broadcast(builder, builder.trunc(count, I32), PANEL)
+    return builder.icmp_signed("<", WORDS(list(range(PANEL))), counts)
+
+
 def applier(table: Sequence[Formula]) -> Callable[..., Any]:
     """`apply(index, x, p)` for compiled code: table[index](x, p). Choosing at run time saves compiling each apart."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> ir.Value:
         index, x, p = arguments
-        rebound = formulas.rebind({"absolute": _absolute, "exp": _exp, "where": _where})
+        rebound = formulas.rebind({"absolute": absolute, "exp": exp, "where": where})
 
         def trace(formula: Formula) -> ir.Value:
             return rebound[formula.__name__](Traced(builder, x), Traced(builder, p)).value
