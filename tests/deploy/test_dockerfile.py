@@ -17,6 +17,8 @@ from support.maths import assert_rows_close, expected_ffn, random_rows, random_t
 from support.server import serving
 from support.tools import ROOT, run_tool
 
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the image is Linux")
+
 IS_ROOT = os.geteuid() == 0
 # root's own Python may be in its home, which no other user can read.
 BASE_PATH = f"{'/usr/bin' if IS_ROOT else Path(sys.executable).resolve().parent}:/usr/bin:/bin"

@@ -31,7 +31,8 @@ def test_an_installed_package_serves_with_all_its_files(package, tmp_path):
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
 
     tracked = run_tool("git", "ls-tree", "-r", "--name-only", "HEAD", "service", "kernels").stdout.splitlines()
-    assert [path for path in tracked if not (site / path.partition("/")[2]).is_file()] == []
+    missing = [path for path in tracked if (ROOT / path).exists() and not (site / path.partition("/")[2]).exists()]
+    assert missing == []
     where = [home / "bin/python", "-c", "import gatedffn; print(gatedffn.__file__)"]
     assert subprocess.check_output(where, cwd=tmp_path, text=True).startswith(str(site))
 

@@ -12,8 +12,9 @@ export function showModules(api, modules) {
   let chosen;
 
   async function load() {
-    const request = [`ffn?${new URLSearchParams({ module: chosen.name, hidden: true })}`, { x: parseRow($("x").value) }];
-    return { ...(await api.call(...request)), command: api.curl(...request) };
+    const path = `ffn?${new URLSearchParams({ module: chosen.name, hidden: true })}`;
+    const body = { x: parseRow($("x").value) };
+    return { ...(await api.call(path, body)), command: api.curl(path, body) };
   }
 
   function show(answer) {
