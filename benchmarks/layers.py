@@ -1,5 +1,8 @@
 """A seeded SwiGLU layer in bfloat16, as a module file that every contender loads."""
 
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -7,6 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from benchmarks.processes import Server, gatedffn
 from gatedffn_kernels import Weights, reference
 
 
@@ -26,6 +30,12 @@ class Layer(NamedTuple):
         path = Path(folder, "layer.safetensors")
         safetensors.torch.save_file(self.tensors, path, {"activation": "swiglu"})
         return path
+
+    @contextmanager
+    def served(self) -> Iterator[Server]:
+        """By gatedffn on its defaults."""
+        with tempfile.TemporaryDirectory() as folder, gatedffn(self.save(folder)) as server:
+            yield server
 
     def rows(self, count: int) -> Tensor:
         return torch.randn(count, len(self.tensors["w_up"]), generator=torch.Generator().manual_seed(count))

@@ -5,9 +5,10 @@ python -m benchmarks.serving --tune --only mosec-onnx
 """
 
 import argparse
+from pathlib import Path
 
-from benchmarks.environment import describe
-from benchmarks.serving.comparison import LAYER, NAMES, PACKAGES, REPEATS, SECONDS, compare, report
+from benchmarks.serving.chart import draw
+from benchmarks.serving.comparison import LAYER, NAMES, REPEATS, SECONDS, compare, report
 from benchmarks.serving.contenders import BODIES, CELLS, CLIENTS, ROWS
 from benchmarks.serving.tuning import tune
 
@@ -19,6 +20,7 @@ parser.add_argument("--clients", nargs="+", type=int, choices=CLIENTS, default=C
 parser.add_argument("--layer", default=LAYER, metavar="D_MODELxD_FF")
 parser.add_argument("--seconds", type=int, default=SECONDS, help="of each run")
 parser.add_argument("--repeats", type=int, default=REPEATS, help="the best run counts")
+parser.add_argument("--chart", type=Path, metavar="FILE.svg")
 parser.add_argument("--tune", action="store_true", help="try the peers' settings, and write the best to settings.csv")
 given = parser.parse_args()
 
@@ -28,4 +30,6 @@ if given.tune:
     tune(given.only, cells, given.layer, given.seconds)
 else:
     results = compare(given.only, cells, given.layer, given.seconds, given.repeats)
-    print(report(results, given.layer), describe(*PACKAGES), sep="\n\n")
+    print(report(results, given.layer))
+    if given.chart:
+        given.chart.write_text(draw(results, given.layer), "utf-8")

@@ -16,7 +16,6 @@ Results = dict[Cell, dict[str, wrk.Rate]]
 NAMES = (US, *PEERS)
 LAYER = "576x1536"
 SECONDS, REPEATS = 1, 3
-PACKAGES = ("nvidia-pytriton", "mosec", "onnxruntime", "fastapi", "uvicorn")
 RIVALS = {  # in each cell we are set against the best of a group
     "eager torch": {"mosec-eager"},
     "torch at its best": {"triton-torch", "mosec-torch", "mosec-eager"},

@@ -1,5 +1,6 @@
 """The forms in which a peer may run the layer. All widen it to float32 at load: bfloat16 arithmetic is too coarse."""
 
+import gc
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -28,8 +29,10 @@ GRAPH = """
 
 
 def load(path: str, setting: Setting) -> Forward:
-    weights = safetensors.numpy.load_file(path)
-    return RUNTIMES[setting.runtime](setting.threads, **{name: w.astype(np.float32) for name, w in weights.items()})
+    weights = {name: w.astype(np.float32) for name, w in safetensors.numpy.load_file(path).items()}
+    forward = RUNTIMES[setting.runtime](setting.threads, **weights)
+    gc.freeze()  # as gatedffn does, so that no collection walks everything that was imported
+    return forward
 
 
 def run_batch(forward: Forward, parts: Sequence[Array]) -> Sequence[Array]:

@@ -1,0 +1,5 @@
+"""Every way into the server besides plain `/ffn`, each beside its natural peer, on shapes that nothing is tuned to."""
+
+LAYER = "704x1984"
+FEW_ROWS, MANY_ROWS = 3, 200
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,0 +1,82 @@
+"""What a server takes: time to start, and memory. Memory is read from Linux's /proc."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.environment import NO_TELEMETRY
+from benchmarks.interfaces import MODEL
+from benchmarks.processes import Server, gatedffn
+from benchmarks.timing import table
+from gatedffn.client import Client
+from gatedffn.sources import find_blocks
+
+REPEATS = 2
+LOAD_IN_TRANSFORMERS = f"import transformers; transformers.AutoModelForCausalLM.from_pretrained({MODEL!r})"
+NEXT_TO_NOTHING = "random:swiglu:4x16:bfloat16"
+LARGE_ROWS = 45_000
+MIB = 1 << 20
+
+
+def start_up() -> str:
+    _time_transformers()  # downloads the model, if need be
+    with tempfile.TemporaryDirectory() as cache:
+        cold = _time_server(cache)
+        warm, peer = map(min, zip(*((_time_server(cache), _time_transformers()) for _ in range(REPEATS)), strict=True))
+    lines = [
+        (title, f"{ours:.1f}", f"{peer:.1f}", f"{peer / ours:.2f}×")
+        for title, ours in (("first start, which compiles the kernels", cold), ("later starts", warm))
+    ]
+    header = ("SmolLM2, on disk", "until ready, s", "a process that loads it in transformers, s", "speed ratio")
+    return f"### Start-up\n\n{table(header, lines)}"
+
+
+def memory() -> str:
+    shapes = [block.shapes for block in find_blocks([MODEL])]
+    stored = sum(each.nbytes for each in shapes)
+    with gatedffn(NEXT_TO_NOTHING):  # so that neither of the others has to compile
+        pass
+    with gatedffn(NEXT_TO_NOTHING) as bare:
+        fixed = _status(bare, "VmRSS")
+    with gatedffn(MODEL) as server, Client(server.url) as client:
+        resident, peak = _status(server, "VmRSS"), _status(server, "VmHWM")
+        lines = [
+            ("SmolLM2, above the fixed amount", resident - fixed, "its stored FFN tensors", stored),
+            ("peak while loading, above that", peak - resident, "one block", max(each.nbytes for each in shapes)),
+        ]
+        x, module = np.ones((LARGE_ROWS, shapes[0].outline.d_model), np.float32), client.modules()[0]["name"]
+        for route, call in (
+            ("/ffn", lambda: client.ffn(x, module=module)),
+            ("/activations", lambda: client.activation("gelu", x)),
+        ):
+            Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # starts VmHWM afresh
+            call()
+            lines.append((f"peak of a request to `{route}`", _status(server, "VmHWM") - resident, "its body", x.nbytes))
+    rows = ((what, f"{a / MIB:,.0f}", beside, f"{b / MIB:,.0f}", f"{a / b:.2f}×") for what, a, beside, b in lines)
+    legend = f"A server with next to no weights takes a fixed {fixed / MIB:,.0f} MiB."
+    return f"### Memory\n\n{legend}\n\n{table(('resident memory', 'MiB', 'beside', 'MiB', 'ratio'), rows)}"
+
+
+def _time_server(cache: str) -> float:
+    began = time.perf_counter()
+    with gatedffn(MODEL, env={"NUMBA_CACHE_DIR": cache}):
+        return time.perf_counter() - began
+
+
+def _time_transformers() -> float:
+    began = time.perf_counter()
+    command = [sys.executable, "-c", f"{LOAD_IN_TRANSFORMERS}; import os; os._exit(0)"]
+    subprocess.run(command, env=os.environ | NO_TELEMETRY, capture_output=True, check=True)
+    return time.perf_counter() - began
+
+
+def _status(server: Server, field: str) -> int:
+    """In bytes."""
+    (kib,) = re.findall(rf"{field}:\s+(\d+) kB", Path(f"/proc/{server.process.pid}/status").read_text())
+    return int(kib) << 10
