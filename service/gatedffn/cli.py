@@ -8,6 +8,7 @@ import typer
 
 from gatedffn import __version__
 from gatedffn.errors import GatedFFNError
+from gatedffn.loadtest.plan import Plan
 from gatedffn.settings import ActivationName, Only, Quantize, Settings
 
 app = typer.Typer(
@@ -45,6 +46,14 @@ def inspect(
 
     rows = [inventory.describe_block(block, quantize) for block in find_blocks(sources, only or (), activation)]
     typer.echo(inventory.as_json(rows) if as_json else inventory.as_table(rows))
+
+
+@app.command("loadtest")
+@wraps(Plan, updated=())
+def loadtest(**flags: Any) -> None:
+    from gatedffn.loadtest.run import run
+
+    raise typer.Exit(0 if run(Plan(**flags)).passed else 1)
 
 
 def main() -> None:

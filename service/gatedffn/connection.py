@@ -30,12 +30,14 @@ class Refusal(msgspec.Struct):
 class Connection:
     """Calls httpx's transport itself: an `httpx.Client` would add cookies, redirects and a log line to each request."""
 
-    def __init__(self, url: str, api_key: str | None, timeout: float, retries: int) -> None:
-        self.url = parse_url(url)
+    def __init__(
+        self, url: str, api_key: str | None, timeout: float, retries: int, media_type: str = binary.MEDIA_TYPE
+    ) -> None:
+        self.url = _parse_url(url)
         self.timeout = timeout
         self.retries = retries
-        self._prefix = self.url.raw_path.rstrip(b"/")
-        self._headers = {"content-type": binary.MEDIA_TYPE, **authorization(api_key)}
+        self.prefix = self.url.raw_path.rstrip(b"/")
+        self.headers = {"content-type": media_type, **_authorization(api_key)}
         self._timeouts = httpx.Timeout(timeout, connect=min(timeout, CONNECT_SECONDS)).as_dict()
         self._transport = httpx.HTTPTransport(limits=httpx.Limits(keepalive_expiry=30))
 
@@ -72,7 +74,7 @@ class Connection:
 
     def _exchange(self, method: str, target: str, body: Body) -> tuple[httpx.Response, bytearray]:
         content: bytes | Iterator[bytes] | BinaryIO
-        headers = self._headers
+        headers = self.headers
         if not isinstance(body, Sequence):
             body.seek(0)
             content = body
@@ -80,7 +82,7 @@ class Connection:
             content = b"".join(body)
         else:
             content, headers = _slices(body), {**headers, "content-length": str(length)}
-        extensions = {"target": self._prefix + target.encode(), "timeout": self._timeouts}
+        extensions = {"target": self.prefix + target.encode(), "timeout": self._timeouts}
         request = httpx.Request(method, self.url, headers=headers, content=content, extensions=extensions)
         response = self._transport.handle_request(request)
         answer = bytearray()  # so that the arrays that view it are writable
@@ -100,7 +102,7 @@ class Connection:
         return UnreachableError(detail) if status == BAD_GATEWAY else error_for(status)(detail)
 
 
-def parse_url(text: str) -> httpx.URL:
+def _parse_url(text: str) -> httpx.URL:
     try:
         url = httpx.URL(text.strip())
     except httpx.InvalidURL as error:
@@ -112,7 +114,7 @@ def parse_url(text: str) -> httpx.URL:
     return url
 
 
-def authorization(api_key: str | None = None) -> dict[str, str]:
+def _authorization(api_key: str | None) -> dict[str, str]:
     """The header for this key, or for GATEDFFN_API_KEY."""
     key = (os.environ.get("GATEDFFN_API_KEY", "") if api_key is None else api_key).strip()
     if not (key.isascii() and key.isprintable()):

@@ -1,0 +1,1 @@
+"""`gatedffn loadtest`: what a running server does under load. It never imports torch."""
