@@ -178,7 +178,7 @@ class Batcher:
                 metrics.queue_seconds.observe(job.queue_seconds)
                 job.future.set_result(result[position])
         metrics.compute_seconds.observe(ended - began)
-        metrics.busy_seconds.inc(max(0.0, ended - max(began, self._busy_until)))  # lanes overlap
+        metrics.busy_seconds += max(0.0, ended - max(began, self._busy_until))  # lanes overlap
         self._busy_until = max(ended, self._busy_until)
         if batch[0][0].key is not None:
             metrics.batch_rows.observe(rows)

@@ -79,7 +79,7 @@ class Gate:
         try:
             await exchange.send(answer)
         except asyncio.CancelledError:  # the client stopped reading; uvicorn closes the connection
-            service.metrics.refusals.labels(StalledError.code).inc()
+            service.metrics.refusals[StalledError.code] += 1
         finally:
             exchange.release()
             self._open.remove(exchange)
@@ -92,7 +92,7 @@ class Gate:
             request_id = scope.get("request_id", b"").decode()
             log.error("request %s failed", request_id, exc_info=error, extra={"fields": {"request_id": request_id}})
             error = APIError(f"the server failed; its log has the cause, under request {request_id}")
-        self.service.metrics.refusals.labels(error.code).inc()
+        self.service.metrics.refusals[error.code] += 1
         # The Open Inference Protocol has its own shape for an error.
         is_oip = scope["path"].startswith("/v2")
         detail = error.detail.encode(errors="backslashreplace").decode()  # JSON can bring in half a surrogate pair
@@ -101,7 +101,9 @@ class Gate:
         return Answer(error.status, headers, [text.encode(fields)])
 
     def record(self, scope: Scope, route: str, status: int, seconds: float) -> None:
-        self.service.metrics.request(route, status, seconds)
+        metrics = self.service.metrics
+        metrics.requests[route, status] += 1
+        metrics.request_seconds[route].observe(seconds)
         if self.service.settings.access_log:
             request_id, method, path = scope.get("request_id", b"-").decode(), scope["method"], scope["path"][:200]
             fields = {"request_id": request_id, "method": method, "path": path, "status": status, "seconds": seconds}

@@ -2,7 +2,6 @@
 
 from fastapi import APIRouter
 from fastapi.responses import PlainTextResponse
-from prometheus_client import generate_latest
 
 from gatedffn import __version__
 from gatedffn.api.describe import AnyService, refusals
@@ -48,4 +47,4 @@ async def ready(service: AnyService) -> Probe:
 
 @router.get("/metrics", summary="Prometheus metrics", response_class=PlainTextResponse)
 async def metrics(service: AnyService) -> PlainTextResponse:
-    return PlainTextResponse(generate_latest(service.metrics.registry), media_type=PROMETHEUS_TEXT)
+    return PlainTextResponse(service.metrics.render(), media_type=PROMETHEUS_TEXT)
