@@ -30,6 +30,7 @@ class App(FastAPI):
             title="gatedffn",
             version=__version__,
             description=DESCRIPTION,
+            servers=[{"url": "./"}],  # beside the OpenAPI file, so that /docs works behind a proxy's prefix
             docs_url=None,
             redoc_url=None,
             redirect_slashes=False,

@@ -1,5 +1,6 @@
 """The `gatedffn` command. Each subcommand imports what it needs, so that `--help` and `loadtest` never load torch."""
 
+import signal
 import sys
 from functools import wraps
 from typing import Annotated, Any
@@ -9,7 +10,10 @@ import typer
 from gatedffn import __version__
 from gatedffn.errors import GatedFFNError
 from gatedffn.loadtest.plan import Plan
-from gatedffn.settings import ActivationName, Only, Quantize, Settings
+from gatedffn.settings import ActivationName, Backend, Device, Only, Quantize, Settings, Threads
+
+FROM_ENVIRONMENT = {"auto_envvar_prefix": "GATEDFFN"}
+CHECKED = "random:swiglu:896x4864:bfloat16"
 
 app = typer.Typer(
     help="Serve transformer feed-forward blocks, fused and batched.", add_completion=False, rich_markup_mode=None
@@ -24,9 +28,11 @@ def root(
         typer.echo(__version__ if version else context.get_help())
 
 
-@app.command("serve", context_settings={"auto_envvar_prefix": "GATEDFFN"})
+@app.command("serve", context_settings=FROM_ENVIRONMENT)
 @wraps(Settings, updated=())  # its fields are the flags
 def serve(**flags: Any) -> None:
+    # Imports take seconds, and a container's first process ignores a signal for which it has no handler.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     from gatedffn import server
 
     server.serve(Settings(**flags))
@@ -46,6 +52,27 @@ def inspect(
 
     rows = [inventory.describe_block(block, quantize) for block in find_blocks(sources, only or (), activation)]
     typer.echo(inventory.as_json(rows) if as_json else inventory.as_table(rows))
+
+
+@app.command(context_settings=FROM_ENVIRONMENT)
+def check(
+    sources: Annotated[
+        list[str] | None, typer.Argument(metavar="SOURCE", help=f"As for serve; {CHECKED} by default.")
+    ] = None,
+    device: Device = "auto",
+    backend: Backend = "auto",
+    threads: Threads = None,
+    only: Only = None,
+    activation: ActivationName = None,
+    quantize: Quantize = None,
+) -> None:
+    """Compare the kernels with float64, with torch's speed and with the hardware's limit, on this device."""
+    from gatedffn.check import check
+    from gatedffn.engine import Engine
+    from gatedffn.sources import find_blocks
+
+    blocks = find_blocks(sources or [CHECKED], only or (), activation)
+    raise typer.Exit(0 if check(blocks, Engine(device, backend, threads, quantize)) else 1)
 
 
 @app.command("loadtest")

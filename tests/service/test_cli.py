@@ -94,3 +94,10 @@ def test_help_and_version_do_not_load_torch():
     subprocess.run([sys.executable, "-c", check], check=True)
     assert run_command("--version").stdout.strip() == gatedffn.__version__
     assert "serve" in run_command().stdout
+
+
+def test_check_reports_on_the_modules_that_it_is_given(module_files):
+    result = run_command("check", module_files["biased"])
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "biased: swiglu, 33 → 70 → 9, float16" in result.stdout
+    assert result.stdout.endswith("Passed.\n")
