@@ -27,7 +27,7 @@ given = parser.parse_args()
 cells = [cell for cell in CELLS if cell.rows in given.rows and cell.clients in given.clients]
 cells = [cell for cell in cells if not given.bodies or cell.body.lower() in given.bodies]
 if given.tune:
-    tune(given.only, cells, given.layer, given.seconds)
+    tune(given.only, cells, given.layer, given.seconds, given.repeats)
 else:
     results = compare(given.only, cells, given.layer, given.seconds, given.repeats)
     print(report(results, given.layer))

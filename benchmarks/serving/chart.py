@@ -2,43 +2,44 @@
 
 from collections.abc import Iterator
 from html import escape
+from itertools import groupby
 
 from benchmarks.serving.comparison import Results, label
 from benchmarks.serving.contenders import US, Cell
 from benchmarks.wrk import Rate
 
-INK, OURS, THEIRS = "#747c88", "#2b7de0", "#8b949e"
-COLUMNS = 4
-LABEL_WIDTH, PANEL_WIDTH, BAR_WIDTH = 160, 180, 116  # px, as is all else
-TOP, LINE, GAP = 62, 21, 22
+INK, OURS, THEIRS = "#78808c", "#2b7de0", "#8b949e"
+BOLD = 'font-weight="600"'
+LABEL_WIDTH, PANEL_WIDTH, BAR_WIDTH = 180, 176, 108  # px, as is all else
+TOP, LINE, GAP = 74, 21, 22
 
 
 def draw(results: Results, size: str) -> str:
     names = list(next(iter(results.values())))
-    panel_height = LINE * (len(names) + 1) + GAP
-    width = LABEL_WIDTH + PANEL_WIDTH * COLUMNS
-    height = TOP + panel_height * -(-len(results) // COLUMNS) - GAP + 6
+    bands = {rows: list(cells) for rows, cells in groupby(results, lambda cell: cell.rows)}
+    band_height = LINE * (len(names) + 1) + GAP
+    width = LABEL_WIDTH + PANEL_WIDTH * max(map(len, bands.values()))
+    height = TOP + band_height * len(bands) - GAP
     title = f"Requests per second, {size.replace('x', '×')} SwiGLU layer on a CPU"
     parts = [
         f"<title>{title}</title>",
-        _text(0, 18, title, 'font-size="17" font-weight="600"'),
+        _text(0, 18, title, f'font-size="17" {BOLD}'),
         _text(0, 39, "Longer is better. Each panel has its own scale."),
     ]
-    for index, (cell, rates) in enumerate(results.items()):
-        row, column = divmod(index, COLUMNS)
-        x, y = LABEL_WIDTH + column * PANEL_WIDTH, TOP + row * panel_height + 12
-        parts += _panel(x, y, cell, rates)
-        if column == 0:
-            for line, name in enumerate(names, 1):
-                parts.append(_text(x - 10, y + line * LINE, label(name), f'text-anchor="end" {_emphasis(name)}'))
+    for index, (rows, cells) in enumerate(bands.items()):
+        y = TOP + index * band_height
+        labels = [(f"{_count(rows, 'row')} a request", BOLD), *((label(name), _emphasis(name)) for name in names)]
+        for line, (words, emphasis) in enumerate(labels):
+            parts.append(_text(LABEL_WIDTH - 12, y + line * LINE, words, f'text-anchor="end" {emphasis}'))
+        for column, cell in enumerate(cells):
+            parts += _panel(LABEL_WIDTH + column * PANEL_WIDTH, y, cell, results[cell])
     frame = f'viewBox="0 0 {width} {height}" width="{width}" height="{height}" role="img"'
     style = f'font-family="system-ui, Helvetica, Arial, sans-serif" font-size="13" fill="{INK}"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {frame} {style}>', *parts, "</svg>\n"])
 
 
 def _panel(x: int, y: int, cell: Cell, rates: dict[str, Rate]) -> Iterator[str]:
-    heading = f"{_count(cell.rows, 'row')}, {cell.body}, {_count(cell.clients, 'client')}"
-    yield _text(x, y, heading, 'font-size="12" font-weight="600"')
+    yield _text(x, y, f"{cell.body}, {_count(cell.clients, 'client')}", BOLD)
     most = max(rate.per_second for rate in rates.values())
     for line, (name, rate) in enumerate(rates.items(), 1):
         length, baseline = BAR_WIDTH * rate.per_second / most, y + line * LINE
@@ -52,7 +53,7 @@ def _text(x: float, y: int, words: str, attributes: str = "") -> str:
 
 
 def _emphasis(name: str) -> str:
-    return f'fill="{OURS}" font-weight="600"' if name == US else ""
+    return f'fill="{OURS}" {BOLD}' if name == US else ""
 
 
 def _count(number: int, noun: str) -> str:

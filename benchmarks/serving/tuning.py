@@ -26,19 +26,19 @@ def read_settings() -> dict[tuple[str, Cell], Setting]:
     }
 
 
-def tune(names: Sequence[str], cells: Sequence[Cell], size: str, seconds: int) -> None:
+def tune(names: Sequence[str], cells: Sequence[Cell], size: str, seconds: int, repeats: int) -> None:
     """Prints each trial, and keeps the winners."""
     layer, settings = Layer.seeded(size), read_settings()
     with tempfile.TemporaryDirectory() as folder:
         path = layer.save(folder)
         for name in filter(PEERS.__contains__, names):
-            for cell, rates in _try_all(name, cells, layer, path, seconds).items():
+            for cell, rates in _try_all(name, cells, layer, path, seconds, repeats).items():
                 settings[name, cell] = max(rates, key=rates.__getitem__)
             _write_settings(settings)
 
 
 def _try_all(
-    name: str, cells: Sequence[Cell], layer: Layer, path: Path, seconds: int
+    name: str, cells: Sequence[Cell], layer: Layer, path: Path, seconds: int, repeats: int
 ) -> dict[Cell, dict[Setting, wrk.Rate]]:
     peer = PEERS[name]
     cells_of: dict[Setting, list[Cell]] = {}  # so that one start serves several trials
@@ -55,22 +55,24 @@ def _try_all(
                 wrk.check(name, server, request, layer.exact(x)[0])
                 server.wait_until_idle()  # its other workers may still be loading
                 entry = {f"{name} {tuple(setting)}": (server, request)}
-                (rate,) = wrk.compete(str(cell), entry, cell.clients, cell.stretch(seconds), 1).values()
+                (rate,) = wrk.compete(str(cell), entry, cell.clients, cell.stretch(seconds), repeats).values()
                 rates.setdefault(cell, {})[setting] = rate
     return rates
 
 
 def _candidates(peer: Peer, cell: Cell) -> Iterator[Setting]:
-    runtimes = peer.for_a_row if cell.rows * cell.clients == 1 else peer.for_batches
     if cell.clients == 1:  # nothing to batch, and no use for a second worker
-        layouts, batchings = [(1, 1), (1, CORES)], [(1, 0)]
+        for runtime, threads in product(peer.for_a_row if cell.rows == 1 else peer.for_batches, (1, CORES)):
+            yield Setting(runtime, threads=threads)
     elif cell.rows == 1:
-        layouts, batchings = [(1, 1), (1, CORES), (CORES, 1)], [(16, 1), (32, 1), (64, 1)]
-        if peer.server == "triton":  # unlike mosec, it can batch without waiting
-            batchings[0] = (64, 0)
+        for runtime, (workers, threads) in product(peer.for_batches, ((1, 1), (1, CORES), (CORES, 1))):
+            share = -(-cell.clients // workers)
+            prompt = (share, 0) if peer.server == "triton" else (max(share // 4, 2), 1)  # mosec waits at least 1 ms
+            for batching in ((share, 1), (max(share // 2, 2), 1), prompt):
+                yield Setting(runtime, workers, threads, *batching)
     else:
-        layouts, batchings = [(1, CORES), (CORES, 1)], [(1, 0), (4, 1)]
-    return (Setting(runtime, *layout, *batching) for runtime, layout, batching in product(runtimes, layouts, batchings))
+        for runtime, layout, batching in product(peer.for_batches, ((1, CORES), (CORES, 1)), ((1, 0), (4, 1))):
+            yield Setting(runtime, *layout, *batching)
 
 
 def _write_settings(settings: dict[tuple[str, Cell], Setting]) -> None:
