@@ -37,12 +37,13 @@ from gatedffn_kernels.weights import Weights
 
 CHUNK_ROWS = 192
 BLOCK_DEPTH = 512
+IN_PLACE_DEPTH = 128  # a block that is packed as it is needed should stay in L1
 STREAM_AHEAD = 8192  # bytes; how far a lone tile prefetches in the weights that it is reading
 TEAM_WORK = 1 << 21  # multiply-adds; fewer are done before other threads could help
 READ_ROWS = 2  # reading the weights takes about as long as multiplying this many rows by them
 
 ROW_BYTES = 4 * PANEL  # of a panel, in float32
-SUMS_BYTES, BLOCK_BYTES = 2 * CHUNK_ROWS * ROW_BYTES, BLOCK_DEPTH * ROW_BYTES
+SUMS_BYTES, BLOCK_BYTES = 2 * CHUNK_ROWS * ROW_BYTES, IN_PLACE_DEPTH * ROW_BYTES
 
 INPUT_DTYPES = {np.dtype(np.float32): FLOAT32, np.dtype(np.float16): FLOAT16, arrays.BFLOAT16: BFLOAT16}
 
@@ -51,7 +52,7 @@ class FFN:
     """One block. It holds no state between calls, so any number of threads may call it at once.
 
     Weights that serve only one call are better left with `packed=False`. They are then read where they lie, and each
-    block of them is packed into the cache just before it is multiplied. The answer is the same.
+    block of them is packed into the cache just before it is multiplied.
     """
 
     def __init__(self, weights: Weights, packed: bool = True) -> None:
@@ -200,7 +201,8 @@ def _multiply(job: Job, top: int, rows: int, panel: int, sums: int) -> None:
     layer, x = job.layer, job.x
     tiles = ceil_div(rows, TILE_ROWS)
     height, taller = divmod(rows, tiles)  # 13 rows go as 5 + 4 + 4, since a tile of 1 would idle
-    block_depth = even(ceil_div(layer.depth, ceil_div(layer.depth, BLOCK_DEPTH)))
+    blocks = ceil_div(layer.depth, BLOCK_DEPTH)
+    block_depth = even(ceil_div(layer.depth, blocks)) if layer.panels else IN_PLACE_DEPTH
     for k in range(0, layer.depth, block_depth):
         depth = min(block_depth, even(layer.depth) - k)
         if layer.panels:

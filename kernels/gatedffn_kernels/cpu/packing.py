@@ -27,7 +27,7 @@ from gatedffn_kernels.weights import Projection
 
 LINEAR = -1  # no activation
 SCALE, BIAS = range(2)  # the rows of a layer's constants: these for each side in turn, then the activation's parameter
-READ_AHEAD = 256  # bytes
+READ_AHEAD = 128  # bytes
 
 
 class Source(NamedTuple):

@@ -1,7 +1,7 @@
 """Tasks shared among the threads of torch's OpenMP runtime.
 
 One pool for both means that neither's idle threads spin against the other's work. A parallel region entered directly
-also costs a tenth of numba's `prange`, and any number of threads may enter one at once.
+also costs a fraction of numba's `prange`, and any number of threads may enter one at once.
 """
 
 import ctypes
@@ -20,17 +20,29 @@ from gatedffn_kernels.cpu.instructions import I32, I64, POINTER, call, reserve
 from gatedffn_kernels.cpu.machine import LINE
 
 MOST_THREADS = 256
+SOFT_PAUSE = 1  # OpenMP's omp_pause_soft
 
 # GNU's, LLVM's and Intel's runtimes all have these. A library's handle also finds the symbols of those that it links.
+OPENMP = ctypes.CDLL(torch._C.__file__)
 for _name in ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num"):
-    _function = getattr(ctypes.CDLL(torch._C.__file__), _name)
-    binding.add_symbol(f"torch_{_name}", ctypes.cast(_function, ctypes.c_void_p).value)
+    binding.add_symbol(f"torch_{_name}", ctypes.cast(OPENMP[_name], ctypes.c_void_p).value)
 
 _barrier = types.ExternalFunction("torch_GOMP_barrier", types.void())
 
 
+def release_threads() -> None:
+    """Ends the calling thread's helpers, until it next needs them. For a thread that expects to stay idle.
+
+    Each calling thread has helpers of its own. While there are more of them than cores, GNU's runtime lets none wait by
+    spinning, so every call has to wake its helpers, and one row on two threads is no faster than on one.
+    """
+    OPENMP.omp_pause_resource_all(SOFT_PAUSE)
+
+
 def parallel(work: Callable[[int, Any], None]) -> Callable[..., None]:
     """Makes `run(jobs, threads)` for compiled code: one job after another, `work(task, job)` for each of `job.tasks`.
+
+    There may be up to eight jobs, as a thread's counters share a cache line.
 
     Each thread starts on its own run of consecutive tasks, so that it can prefetch from one into the next. Then it
     helps with the others' runs, so a thread that wakes late or shares its core holds nobody up for long.

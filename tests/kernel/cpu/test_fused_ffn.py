@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from math import nan
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from numba.core import event
@@ -47,12 +48,12 @@ def test_a_rows_bits_depend_on_neither_the_batch_nor_the_threads_nor_hidden(w_dt
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("sizes", [(64, 128, 64), (547, 1093, 77)], ids=str)
-def test_weights_in_any_layout_give_the_same_bits(sizes, dtype, layout, packed):
+def test_weights_in_any_layout_give_the_same_right_answer(sizes, dtype, layout, packed):
     tensors, x = random_tensors(*sizes, dtype=dtype), random_rows(9, sizes[0])
     weights = Weights.named({name: LAYOUTS[layout](each) for name, each in tensors.items()}, "silu")
     (y,) = cpu.FFN(weights, packed)(x, False)
     assert_rows_close(y, expected_ffn(tensors, "silu", x)[0])
-    assert torch.equal(y, FusedFFN(**tensors, activation="silu")(x))
+    assert torch.equal(y, cpu.FFN(Weights.named(tensors, "silu"), packed)(x, False)[0])
 
 
 @pytest.mark.parametrize("layout", ["rows", "columns"])
@@ -90,6 +91,21 @@ def test_callers_on_several_threads_get_their_own_answers():
         for x, (answer,) in zip(inputs, pool.map(answers, inputs), strict=True):
             y = torch.frombuffer(bytearray(answer), dtype=torch.float32).view(x.shape)
             assert_rows_close(y, reference.ffn(weights, x)[0])
+
+
+def test_released_threads_end_and_come_back_when_needed():
+    ffn, x, process = cpu.FFN(block(256, 1024)), to_array(random_rows(8, 256)), psutil.Process()
+
+    def helpers_of_a_call():
+        before = {each.id for each in process.threads()}
+        ffn.run(x, False, threads=3)
+        return {each.id for each in process.threads()} - before
+
+    with ThreadPoolExecutor(1) as caller:
+        assert len(caller.submit(helpers_of_a_call).result()) == 2
+        assert not caller.submit(helpers_of_a_call).result()
+        caller.submit(cpu.release_threads).result()
+        assert len(caller.submit(helpers_of_a_call).result()) == 2
 
 
 def test_read_only_rows_are_taken_as_they_are():
