@@ -2,19 +2,25 @@
 
 import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
 from typing import Literal, ParamSpec, TypeVar
 
 import numpy as np
 import torch
 from pydantic import ByteSize
+from torch import Tensor
 
 from gatedffn import machine
 from gatedffn.blocks import Block
-from gatedffn.codecs import BFLOAT16, FLOAT16, FLOAT32, Array
+from gatedffn.codecs import Array
+from gatedffn.cuda import Graphs, Ring, StagedRunner
 from gatedffn.errors import SetupError, UnavailableError
-from gatedffn_kernels import FusedFFN, InputError, Weights, backends, eager, reference
+from gatedffn.probe import REQUEST_DTYPES, Probe, summary, verify_activations
+from gatedffn_kernels import FusedFFN, InputError, Weights, backends, eager
+from gatedffn_kernels.activations import Formula
 from gatedffn_kernels.arrays import to_array, to_tensor
 from gatedffn_kernels.backends import BackendChoice, BackendName, Kernel
 from gatedffn_kernels.weights import Outline
@@ -27,7 +33,7 @@ T = TypeVar("T")
 Runner = Callable[[list[Array], bool], tuple[Array, ...]]
 """(blocks of rows of one dtype, hidden) → (y,) or (y, hidden), with a row for each row of the blocks."""
 
-REQUEST_DTYPES = (FLOAT32, BFLOAT16, FLOAT16)
+GPU_LANES = 2  # one batch is copied while another computes
 INLINE_FLOPS = 50_000_000  # about 150 µs of one core
 WEIGHT_READ_ROWS = 4  # reading the weights once takes about as long as the arithmetic for this many rows
 
@@ -60,10 +66,22 @@ class Engine:
         self.quantize = quantize
         self.failure: str | None = None  # set once the device cannot recover
         self._insist = backend != "auto"
-        on_gpu = self.device.type == "cuda"
-        self.lanes = 2 if on_gpu else 1  # one batch is copied while another computes
-        self.max_rows = max_rows or (4096 if on_gpu else 256)
+        self._fallback: str | None = None  # why Triton serves no module at all
+        self._swept: set[Hashable] = set()  # the kinds of block whose kernels have been right at every row count
+        self._graphs: Graphs | None = None
+        self.lanes = 1
+        self.max_rows = max_rows or (4096 if self.device.type == "cuda" else 256)
         torch.set_num_threads(threads or max(1, int(min(torch.get_num_threads(), machine.cpu_quota()))))
+        if self.device.type == "cuda":
+            self._open_gpu()
+
+    def _open_gpu(self) -> None:
+        torch.set_float32_matmul_precision("highest")  # some container images turn TF32 on
+        self.lanes = GPU_LANES
+        try:
+            self._graphs = Graphs(Ring(self.device, GPU_LANES))
+        except RuntimeError as error:
+            raise SetupError(f"{self.device} cannot be used: {summary(error)}") from error
 
     def warm_up(self) -> None:
         """Compile what activations and posted weights need."""
@@ -71,6 +89,15 @@ class Engine:
             from gatedffn_kernels import cpu
 
             cpu.warm_up()
+        elif self.backend == "triton":
+            try:
+                from gatedffn_kernels import gpu
+
+                gpu.warm_up(self.device)
+                verify_activations(self.device)
+            except Exception as error:
+                self._fallback = self._excuse("everything", f"the Triton kernels failed: {summary(error)}", error)
+                self.backend = "torch"
 
     def check_room(self, blocks: Sequence[Block]) -> None:
         needed, free = sum(self.resident_bytes(block) for block in blocks), self.free_memory()
@@ -84,20 +111,25 @@ class Engine:
         return (block.shapes.quantized() if self.quantize else block.shapes).nbytes
 
     def free_memory(self) -> int:
-        return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else machine.free_memory()
+        if self.device.type != "cuda":
+            return machine.free_memory()
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return torch.cuda.mem_get_info(self.device)[0] + cached
+
+    def weights(self, block: Block) -> Weights:
+        """As they are served, but not yet packed."""
+        weights = block.load().to(self.device)
+        return weights.quantized() if self.quantize else weights
 
     def load(self, block: Block) -> Module:
         """The block on the device, with nothing left to compile. Safe while other modules are being served."""
-        weights = block.load().to(self.device)
-        if self.quantize:
-            weights = weights.quantized()
         try:
-            return self._prepare(block.name, weights, self.backend)
-        except Exception as error:
-            if self._insist or self.backend != "triton":
-                raise
-            log.warning("%s is served by plain torch: %s", block.name, error)
-            return self._prepare(block.name, weights, "torch", fallback=str(error))
+            weights = self.weights(block)
+            if backends.choose(self.backend, self.device, weights.outline.dtype) == "triton":
+                return self._load_checked(block.name, weights)
+            return self._load_on(self.backend, block.name, weights, self._fallback)
+        except torch.OutOfMemoryError:
+            raise SetupError(f"{self.device} ran out of memory while loading {block.name}") from None
 
     def posted(self, weights: Weights) -> Runner:
         """Weights that serve one request are not worth packing: torch multiplies, around our activation kernel."""
@@ -109,9 +141,6 @@ class Engine:
 
         return run
 
-    def tensors(self, arrays: Mapping[str, Array]) -> dict[str, torch.Tensor]:
-        return {name: to_tensor(array).to(self.device) for name, array in arrays.items()}
-
     def guard(self, function: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
         """Call `function`, and tell a failure that passes from one that sticks."""
         try:
@@ -119,41 +148,74 @@ class Engine:
         except (torch.OutOfMemoryError, MemoryError):
             raise UnavailableError(f"{self.device} ran out of memory for this batch; send fewer rows") from None
         except Exception as error:
-            if self.device.type != "cuda" or self._answers():
+            if not self._has_failed():
                 raise
-            self.failure = f"{self.device} has failed: {str(error).splitlines()[0]}"
-            log.critical(self.failure)
             raise UnavailableError(self.failure) from error
 
-    def _answers(self) -> bool:
-        """After a sticky error, every call on the CUDA context fails."""
-        try:
-            torch.zeros(1, device=self.device).item()
-        except RuntimeError as error:
-            return isinstance(error, torch.OutOfMemoryError)
-        return True
+    def _has_failed(self) -> bool:
+        """After a sticky error every call on the CUDA context fails, and only a new process recovers."""
+        if self._graphs and not self.failure:
+            try:
+                torch.zeros(1, device=self.device).item()
+            except torch.OutOfMemoryError:
+                pass
+            except RuntimeError as error:
+                self.failure = f"{self.device} has failed: {summary(error)}"
+                log.critical(self.failure)
+        return self.failure is not None
 
-    def _elementwise(self, formula, x, p, factors):  # type: ignore[no-untyped-def]
+    def _excuse(self, what: str, reason: str, error: Exception | None = None) -> str:
+        """Lets `what` be served more slowly for this reason, unless the user insists on Triton or the GPU is lost."""
+        if self._insist:
+            raise SetupError(f"{what}: {reason}; --backend auto would fall back") from error
+        if self._has_failed():
+            raise SetupError(f"{what}: {reason}, and the GPU with it; try --backend torch") from error
+        log.warning("%s falls back, as %s", what, reason, exc_info=error)
+        return reason
+
+    def _elementwise(self, formula: Formula, x: Tensor, p: Tensor, factors: Sequence[Tensor]) -> Tensor:
         return backends.load(backends.choose(self.backend, x.device, x.dtype)).elementwise(formula, x, p, factors)
 
-    def _prepare(self, name: str, weights: Weights, backend: BackendName, fallback: str | None = None) -> Module:
+    def _load_checked(self, name: str, weights: Weights) -> Module:
+        """On Triton, with each distinct kernel and each graph checked against float64 on this device."""
+        probe = Probe(weights)
+        try:
+            module = self._load_on("triton", name, weights)
+            self._sweep(module.run, weights, probe)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            reason = self._excuse(name, f"the Triton kernels failed: {summary(error)}", error)
+            return self._load_on("torch", name, weights, reason)
+        if self._graphs and isinstance(module.run, StagedRunner) and (lacking := self._graphs.add(module.run, probe)):
+            return replace(module, fallback=self._excuse(name, lacking))
+        return module
+
+    def _sweep(self, run: Runner, weights: Weights, probe: Probe) -> None:
+        """Tiles change only at powers of two, and blocks of one kind share their kernels."""
+        kind = (weights.outline, *(each and each.bias is None for each in (weights.gate, weights.up, weights.down)))
+        if kind not in self._swept:
+            most = self.max_rows if self._graphs else 16  # the interpreter is slow
+            counts = [*(2**power for power in range(4, (most - 1).bit_length())), most]
+            for dtype, rows in product(REQUEST_DTYPES, counts):
+                probe.verify(run([probe.rows(dtype, rows)], False)[0])
+            self._swept.add(kind)
+
+    def _load_on(self, backend: BackendName, name: str, weights: Weights, fallback: str | None = None) -> Module:
         ffn = FusedFFN(weights, backend=backend)
-        kernel, outline = ffn.kernel, ffn.outline
-
-        def run(parts: list[Array], hidden: bool) -> tuple[Array, ...]:
-            if ffn.backend == "cpu":
-                return kernel.run(_join(parts), hidden)  # type: ignore[attr-defined,no-any-return]
-            return self._run_kernel(kernel, parts, hidden)
-
+        run, outline = self._runner(ffn), ffn.outline
         for dtype in REQUEST_DTYPES:
-            x = np.random.default_rng(0).standard_normal((1, outline.d_model)).astype(dtype)
-            y = to_tensor(run([x], False)[0])
-            if ffn.backend == "triton":
-                error = reference.row_error(y, reference.ffn(weights, to_tensor(x).to(self.device))[0].cpu())
-                if not error <= reference.tolerance(y.dtype, self.device):
-                    raise SetupError(f"the Triton kernels are off by {error:.1e} on {dtype} rows")
+            run([np.zeros((1, outline.d_model), dtype)], False)
         inline_rows = INLINE_FLOPS // outline.flops_per_row - WEIGHT_READ_ROWS if ffn.backend == "cpu" else 0
-        return Module(name, outline, kernel.nbytes, ffn.backend, run, inline_rows, fallback)
+        return Module(name, outline, ffn.kernel.nbytes, ffn.backend, run, inline_rows, fallback)
+
+    def _runner(self, ffn: FusedFFN) -> Runner:
+        kernel = ffn.kernel
+        if ffn.backend == "cpu":
+            return lambda parts, hidden: kernel.run(_join(parts), hidden)  # type: ignore[attr-defined]
+        if self._graphs and self._graphs.ring.holds_a_row(ffn.outline):
+            return StagedRunner(self._graphs.ring, kernel, ffn.outline)
+        return partial(self._run_kernel, kernel)
 
     def _run_kernel(self, kernel: Kernel, parts: list[Array], hidden: bool) -> tuple[Array, ...]:
         return tuple(map(to_array, kernel(to_tensor(_join(parts)).to(self.device), hidden)))

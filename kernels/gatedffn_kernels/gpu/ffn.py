@@ -43,26 +43,27 @@ class FFN:
             plans = self._plans.get(x.dtype) or self._prepare(x.dtype)
             plan = plans[next((rows for rows in ROW_CLASSES if rows >= len(x)), ROW_CLASSES[-1])]
             h = self.project_up(launch.aligned(padded(x)), plan)
-            y = _trimmed(self.project_down(h, plan), self.outline.d_out)
-            return (y, _trimmed(h, self.outline.d_ff)) if hidden else (y,)
+            y = _trimmed(self.project_down(h, plan, x.dtype), self.outline.d_out)
+            return (y, _trimmed(h, self.outline.d_ff).to(x.dtype)) if hidden else (y,)
 
     def plan(self, rows: int, dtype: torch.dtype) -> Plan:
         product = product_of(dtype, self.outline.dtype)
-        up, _ = self.gpu.choose(product, rows, *self.up.weight.shape, may_split=False)
-        down, splits = self.gpu.choose(product, rows, *self.down.weight.shape, may_split=True)
+        up, _ = self.gpu.choose(product, rows, self.up.columns, self.up.depth, may_split=False)
+        down, splits = self.gpu.choose(product, rows, self.down.columns, self.down.depth, may_split=True)
         if down.cublas and self.down.bias is None:  # cuBLAS would round a bias to 16 bits
             return Plan(up, None, 1)
         return Plan(up, down, splits)
 
     def project_up(self, x: Tensor, plan: Plan, warmup: bool = False) -> Tensor:
         """Padded x → padded f(x·w_gate + b_gate) ⊙ (x·w_up + b_up)"""
-        h = x.new_empty(len(x), self.down.weight.shape[1])
+        dtype = torch.float32 if plan.up.product == "pieces" else x.dtype  # 16 bits only if the next product needs them
+        h = x.new_empty(len(x), self.down.depth, dtype=dtype)
         self._project(h, x, self.up, plan.up, 1, warmup)
         return h
 
-    def project_down(self, h: Tensor, plan: Plan, warmup: bool = False) -> Tensor:
+    def project_down(self, h: Tensor, plan: Plan, dtype: torch.dtype, warmup: bool = False) -> Tensor:
         """Padded h → padded h·w_down + b_down"""
-        y = h.new_empty(len(h), len(self.down.weight))
+        y = h.new_empty(len(h), self.down.columns, dtype=dtype)
         if plan.down is None:
             torch.mm(h, self.down.weight.T, out=y)  # `out` keeps autocast from changing the dtype
         elif plan.splits == 1:
@@ -77,13 +78,13 @@ class FFN:
     def _prepare(self, dtype: torch.dtype) -> dict[int, Plan]:
         """A dtype's first call compiles for every row count, so that no later call has to."""
         plans = {rows: self.plan(rows, dtype) for rows in ROW_CLASSES}
-        x = self.up.weight.new_empty(1, self.up.weight.shape[1], dtype=dtype)
+        x = self.up.weight.new_empty(1, self.up.depth, dtype=dtype)
 
         def dry_runs() -> None:
             for plan in set(plans.values()):
                 h = self.project_up(x, plan, warmup=True)
                 if plan.down:
-                    self.project_down(h, plan, warmup=True)
+                    self.project_down(h, plan, dtype, warmup=True)
 
         launch.compile_together(dry_runs)
         self._plans[dtype] = plans
@@ -91,7 +92,7 @@ class FFN:
 
     def _project(self, out: Tensor, x: Tensor, packed: Packed, tile: Tile, splits: int, warmup: bool) -> None:
         activated = packed is self.up
-        rows, (columns, depth) = len(x), packed.weight.shape
+        rows, columns, depth = len(x), packed.columns, packed.depth
         programs = tile.count(rows, columns)
         if tile.persistent:
             programs = min(programs, self.gpu.processors)

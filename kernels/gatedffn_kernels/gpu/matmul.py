@@ -150,7 +150,7 @@ def _pieces(value: tl.tensor) -> tuple[tl.tensor, ...]:
         middle = rest.to(tl.bfloat16)
         pieces = high, middle, (rest - middle.to(tl.float32)).to(tl.bfloat16)
     elif value.dtype == tl.float16:
-        pieces = high, (value.to(tl.float32) - high.to(tl.float32)).to(tl.bfloat16)
+        pieces = high, (value.to(tl.float32) - high.to(tl.float32)).to(tl.bfloat16)  # type: ignore[assignment]
     else:
-        pieces = (high,)
+        pieces = (high,)  # type: ignore[assignment]
     return pieces

@@ -36,6 +36,14 @@ class Packed:
         )
 
     @property
+    def columns(self) -> int:
+        return self.weight.shape[0]
+
+    @property
+    def depth(self) -> int:
+        return self.weight.shape[1]
+
+    @property
     def nbytes(self) -> int:
         return sum(each.nbytes for each in (self.weight, self.scale, self.bias) if each is not None)
 
@@ -48,5 +56,5 @@ def padded(tensor: Tensor) -> Tensor:
 
 def _weave(tensors: Sequence[Tensor]) -> Tensor:
     padding = [amount for size in reversed(tensors[0].shape) for amount in (0, -size % ALIGNMENT)]
-    runs = [F.pad(each, padding).unflatten(0, (-1, WEAVE)) for each in tensors]
+    runs = [torch.unflatten(F.pad(each, padding), 0, (-1, WEAVE)) for each in tensors]
     return torch.stack(runs, dim=1).flatten(0, 2).contiguous()

@@ -87,7 +87,7 @@ def describe_tile(driver, tile, x_dtype, w_dtype, **options):
     ffn, plan = FFN(block(w_dtype, **options), Gpu((tile,), 1)), Plan(tile, tile, 1)
     h = ffn.project_up(torch.ones(1, 64, dtype=x_dtype), plan)
     yield {"tile": asdict(tile), "case": f"up, {x_dtype} on {w_dtype} {options}", **describe(driver)}
-    ffn.project_down(h, plan)
+    ffn.project_down(h, plan, x_dtype)
     yield {"tile": asdict(tile), "case": f"down, {x_dtype} on {w_dtype}", **describe(driver)}
 
 
@@ -117,7 +117,7 @@ def report_tiles(driver):
 
 
 def report_variants(driver):
-    """The other dtypes on their smallest tile, and the other activations on the tile with the fewest spare registers."""
+    """The other dtypes on their smallest tile, and the other activations on the largest."""
     tiles = tiles_for(driver.target.arch)
     found = []
     for pair in OTHER_OPERANDS:

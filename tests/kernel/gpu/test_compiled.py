@@ -12,12 +12,13 @@ import pytest
 from gatedffn_kernels import ACTIVATIONS
 from gatedffn_kernels.gpu.tiles import read_table
 
-# The most that one block may use, from the CUDA programming guide. 120 stands for those with no tiles of their own.
-SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+# The most that one block may use, from the CUDA programming guide.
+SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99}
+ARCHS = sorted({tile.arch for tile in read_table()} | {80, 89, 90, 100, 120})  # 120 has the tiles of an unknown GPU
 MATRIX_INSTRUCTION = {90: "wgmma.mma_async", 100: "tcgen05.mma"}
 TENSOR_MEMORY_COLUMNS = 512
 SWISH_SPILL_BYTES = 64  # its longer formula, on the largest tile, is a few registers short
-REPORTS = [(90, "compilations"), (90, "variants"), *((arch, "tiles") for arch in SHARED_KIB)]
+REPORTS = [(90, "compilations"), (90, "variants"), *((arch, "tiles") for arch in ARCHS)]
 
 
 def compile_offline(arch, report):
@@ -49,11 +50,7 @@ def assert_fit(kernels, arch):
         assert not any("tf32" in each for each in kernel["instructions"]), which
 
 
-def test_every_listed_architecture_is_compiled_for():
-    assert {tile.arch for tile in read_table()} <= SHARED_KIB.keys()
-
-
-@pytest.mark.parametrize("arch", SHARED_KIB)
+@pytest.mark.parametrize("arch", ARCHS)
 def test_every_tile_fits_without_spills_on_tensor_cores_with_asynchronous_loads(arch, reports):
     assert_fit(reports[arch, "tiles"].result(), arch)
 

@@ -41,7 +41,7 @@ def test_every_tile_is_right_at_ragged_edges_and_when_split(tile):
         h = ffn.project_up(padded(x), Plan(tile, tile, 1))
         assert_rows_close(h[:, :170], expected_hidden)
         for splits in (1, 4):  # with 4, the last splits have nothing to add
-            assert_rows_close(ffn.project_down(h, Plan(tile, tile, splits))[:, :130], expected_y)
+            assert_rows_close(ffn.project_down(h, Plan(tile, tile, splits), x.dtype)[:, :130], expected_y)
 
 
 def test_tiles_in_more_than_one_group_are_each_computed():
@@ -77,6 +77,12 @@ def test_all_24_bits_of_float32_pass_through_an_identity(dtype):
     torch.testing.assert_close(y, x, rtol=2**-23, atol=0)
 
 
+def test_float16_rows_on_wider_weights_may_have_hidden_values_past_float16s_range():
+    w_up, w_down = (torch.full((1, 1), each, dtype=torch.bfloat16, device=DEVICE) for each in (2.0**20, 2.0**-18))
+    ffn = FusedFFN(w_up=w_up, w_down=w_down, activation="relu", backend="triton")
+    assert ffn(torch.ones(1, dtype=torch.float16, device=DEVICE)).item() == 4
+
+
 def test_rows_at_an_odd_address_are_read_rightly():
     tensors = random_tensors(64, 64, dtype=torch.bfloat16)
     x = random_rows(1 + 200 * 64, dtype=torch.bfloat16).to(DEVICE)[1:].view(200, 64)
@@ -95,6 +101,9 @@ def test_threads_may_call_at_once():
 def last_program_only(monkeypatch):
     """Tensors of 2³¹ elements cost nothing while their pages are untouched, so only a grid's last program runs."""
     if not launch.INTERPRETED:
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info(DEVICE)[0] < 14 << 30:
+            pytest.skip("needs 14 GiB on the GPU")
         return
     from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 

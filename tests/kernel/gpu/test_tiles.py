@@ -19,9 +19,8 @@ def test_cublas_is_only_asked_for_what_it_can_multiply_and_descriptors_only_of_h
     assert all(tile.arch >= 90 for tile in read_table() if tile.tma)
 
 
-@pytest.mark.parametrize("arch", [86, 87, 103, 120, 200])
-def test_an_unlisted_architecture_gets_the_tiles_that_need_least(arch):
-    assert tiles_for(arch) == tiles_for(SMALLEST_ARCH)
+def test_an_unlisted_architecture_gets_the_tiles_that_need_least():
+    assert tiles_for(200) == tiles_for(SMALLEST_ARCH)
 
 
 @pytest.mark.parametrize(("rows", "height"), [(16, 16), (32, 64), (64, 64), (128, 128), (256, 256), (8192, 256)])

@@ -1,0 +1,1 @@
+"""Testing, tuning and measuring on a GPU."""

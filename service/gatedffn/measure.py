@@ -1,0 +1,127 @@
+"""Timing a call on a device, plain torch to time it beside, and what the hardware allows."""
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gatedffn_kernels import Weights
+from gatedffn_kernels.weights import Projection
+
+Call = Callable[[], object]
+
+FLUSH_BYTES = 256 << 20  # twice the largest L2 cache
+SECONDS = 0.05  # spent on each timing
+FEWEST_RUNS = 3
+
+TORCH_ACTIVATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "relu": lambda x, _: F.relu(x),
+    "relu2": lambda x, _: F.relu(x).square(),
+    "leaky_relu": lambda x, alpha: F.prelu(x, alpha),
+    "prelu": lambda x, alpha: F.prelu(x, alpha),
+    "sigmoid": lambda x, _: x.sigmoid(),
+    "tanh": lambda x, _: x.tanh(),
+    "gelu": lambda x, _: F.gelu(x),
+    "gelu_tanh": lambda x, _: F.gelu(x, approximate="tanh"),
+    "silu": lambda x, _: F.silu(x),
+    "swish": lambda x, beta: x * (beta * x).sigmoid(),
+    "mish": lambda x, _: F.mish(x),
+}
+
+
+class TorchFFN:
+    """The block as a model would run it: `nn.Linear`'s layout and torch's own activation, all in one dtype."""
+
+    def __init__(self, weights: Weights, dtype: torch.dtype) -> None:
+        def linear(each: Projection) -> tuple[Tensor, Tensor | None]:
+            weight = each.weight if each.scale is None else each.weight * each.scale
+            return weight.T.to(dtype).contiguous(), None if each.bias is None else each.bias.to(dtype)
+
+        self.gate = linear(weights.gate) if weights.gate else None
+        self.up, self.down = linear(weights.up), linear(weights.down)
+        self.activation, self.parameter = TORCH_ACTIVATIONS[weights.activation.name], weights.parameter.to(dtype)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        up = F.linear(x, *self.up)
+        if self.gate is None:
+            return F.linear(self.activation(up, self.parameter), *self.down)
+        return F.linear(self.activation(F.linear(x, *self.gate), self.parameter) * up, *self.down)
+
+
+class Stopwatch:
+    """Times calls on a CPU, with its caches warm."""
+
+    product_size, product_dtype = 1024, torch.float32
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def seconds(self, call: Call) -> float:
+        """The median of as many runs as fit a short time."""
+        call()
+        end = time.perf_counter() + SECONDS
+        runs: list[float] = []
+        while len(runs) < FEWEST_RUNS or time.perf_counter() < end:
+            runs.append(self._once(call))
+        return statistics.median(runs)
+
+    def graphed_seconds(self, call: Call) -> float:
+        """With the cost of launching taken away, where there is one."""
+        return self.seconds(call)
+
+    def copy_seconds(self, nbytes: int) -> float:
+        """Of a copy that moves this many bytes, counting both the reads and the writes."""
+        source = torch.ones(max(1, nbytes // 8), device=self.device)
+        target = torch.empty_like(source)
+        return self.graphed_seconds(lambda: target.copy_(source))
+
+    @cached_property
+    def peak_flops(self) -> float:
+        """The rate of a large matrix product."""
+        size = self.product_size
+        a = torch.randn(size, size).to(self.device, self.product_dtype)  # zeros would draw less power, and run faster
+        out = torch.empty_like(a)
+        return 2 * size**3 / self.seconds(lambda: torch.mm(a, a.T, out=out))
+
+    def _once(self, call: Call) -> float:
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
+
+
+class GpuStopwatch(Stopwatch):
+    """Each run starts on an idle GPU whose L2 cache holds nothing of use."""
+
+    product_size, product_dtype = 8192, torch.bfloat16
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._flush = torch.zeros(FLUSH_BYTES // 4, device=device)
+        self._capture_stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+    def graphed_seconds(self, call: Call) -> float:
+        with torch.cuda.device(self.device):
+            call()
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, stream=self._capture_stream):
+                call()
+        return self.seconds(graph.replay)
+
+    def _once(self, call: Call) -> float:
+        with torch.cuda.device(self.device):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+            self._flush.sum()  # a write would leave dirty lines for the call to evict
+            torch.cuda.synchronize()
+            start.record()
+            call()
+            end.record()
+            end.synchronize()
+            return float(start.elapsed_time(end)) / 1e3
+
+
+def stopwatch(device: torch.device) -> Stopwatch:
+    return GpuStopwatch(device) if device.type == "cuda" else Stopwatch(device)
