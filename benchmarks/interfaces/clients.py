@@ -2,13 +2,14 @@
 
 import copy
 from functools import partial
+from typing import Any
 
 import httpx
 import numpy as np
 import safetensors.numpy
 import torch
 import tritonclient.http
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import wrk
@@ -32,10 +33,13 @@ def python_client() -> str:
         httpx.Client(base_url=server.url, trust_env=False) as http,
         tritonclient.http.InferenceServerClient(f"127.0.0.1:{server.port}") as triton,
     ):
-        ways = {"Client": client.ffn, "httpx": partial(_by_httpx, http), "tritonclient": partial(_by_triton, triton)}
         for rows in (FEW_ROWS, MANY_ROWS):
             x = layer.rows(rows)
-            calls = {name: partial(way, x.numpy()) for name, way in ways.items()}
+            calls = {
+                "Client": partial(client.ffn, x.numpy()),
+                "httpx": partial(_by_httpx, http, x.numpy()),
+                "tritonclient": partial(_by_triton, triton, x.numpy()),
+            }
             for name, call in calls.items():
                 wrk.check_answer(name, torch.tensor(call()), layer.exact(x)[0])
             ours, *peers = race(calls, seconds=0.6).values()
@@ -75,6 +79,6 @@ def _by_triton(triton: tritonclient.http.InferenceServerClient, x: Array) -> Arr
     return np.asarray(triton.infer("layer", [given]).as_numpy("y"))
 
 
-def _generate(model: nn.Module, ids: Tensor) -> Tensor:
+def _generate(model: Any, ids: Tensor) -> Any:
     lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
     return model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)

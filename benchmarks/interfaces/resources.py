@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -52,8 +53,8 @@ def memory() -> str:
         ]
         x, module = np.ones((LARGE_ROWS, shapes[0].outline.d_model), np.float32), client.modules()[0]["name"]
         for route, call in (
-            ("/ffn", lambda: client.ffn(x, module=module)),
-            ("/activations", lambda: client.activation("gelu", x)),
+            ("/ffn", partial(client.ffn, x, module=module)),
+            ("/activations", partial(client.activation, "gelu", x)),
         ):
             Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # starts VmHWM afresh
             call()

@@ -57,7 +57,7 @@ def activations() -> str:
         for size in ELEMENTS:
             x, up = torch.randn(2, size // 100, 100, generator=torch.Generator().manual_seed(0))
             exact = x.double().requires_grad_()
-            gelu, silu, mish = (reference.ACTIVATIONS[name](exact, None) for name in ("gelu", "silu", "mish"))
+            gelu, silu, mish = (reference.ACTIVATIONS[name](exact, torch.empty(0)) for name in ("gelu", "silu", "mish"))
             for path, tensors, output, expected in (
                 ("gelu", {"x": x}, "y", gelu),
                 ("swiglu", {"gate": x, "up": up}, "y", silu * up),
@@ -121,7 +121,7 @@ def _binary_inference(x: Tensor) -> wrk.Request:
 
 def _beside_plain_torch(title: str, cases: Iterable[tuple[str, wrk.Request, Tensor]]) -> str:
     with gatedffn() as fused, gatedffn(*PLAIN_TORCH) as plain:
-        trials = (Trial(name, 1, Entry(fused, *case), Entry(plain, *case)) for name, *case in cases)
+        trials = (Trial(name, 1, Entry(fused, request, y), Entry(plain, request, y)) for name, request, y in cases)
         return _section(title, ("defaults", "`--backend torch`"), trials)
 
 

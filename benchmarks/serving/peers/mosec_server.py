@@ -7,7 +7,6 @@ from typing import Any
 import mosec
 import numpy as np
 import orjson
-import safetensors
 import simdjson
 
 from benchmarks.serving.peers import runtimes
@@ -19,8 +18,8 @@ class Layer(mosec.Worker):  # type: ignore[misc]
         super().__init__()
         path, setting, _ = read_command_line()
         self.run = runtimes.load(path, setting)
-        self.d_model = safetensors.safe_open(path, "numpy").get_slice("w_up").get_shape()[0]
-        self.parser = simdjson.Parser()
+        self.d_model = runtimes.d_model(path)
+        self.parser: Any = simdjson.Parser()
         self.is_json = False  # a worker sees no headers; a run sends one encoding
 
     def deserialize(self, data: bytes) -> runtimes.Array:
@@ -38,7 +37,7 @@ class Layer(mosec.Worker):  # type: ignore[misc]
 
 
 if __name__ == "__main__":
-    _, setting, _ = read_command_line()
+    setting = read_command_line()[1]
     os.environ.update(MOSEC_ADDRESS="127.0.0.1", MOSEC_LOG_LEVEL="error", MOSEC_TIMEOUT="20000")
     server = mosec.Server()
     # It reads a wait of 0 as its default of 10 ms.

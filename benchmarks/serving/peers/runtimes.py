@@ -35,6 +35,10 @@ def load(path: str, setting: Setting) -> Forward:
     return forward
 
 
+def d_model(path: str) -> int:
+    return len(safetensors.numpy.load_file(path)["w_up"])
+
+
 def run_batch(forward: Forward, parts: Sequence[Array]) -> Sequence[Array]:
     """Parts have equal shapes."""
     if len(parts) == 1:

@@ -10,8 +10,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import safetensors
-
 from benchmarks.serving.peers import runtimes
 from benchmarks.serving.peers.setting import Setting, read_command_line
 
@@ -49,9 +47,8 @@ def serve(path: str, setting: Setting, port: int) -> None:
     (model / "1").mkdir(parents=True)
     (model / "1/model.py").symlink_to(__file__)
     (model / "1/benchmarks").symlink_to(Path(__file__).parents[2])  # for model.py to import
-    d_model = safetensors.safe_open(path, "numpy").get_slice("w_up").get_shape()[0]
     batching = BATCHING.format(microseconds=1000 * setting.wait_ms) if setting.batch > 1 else ""
-    (model / "config.pbtxt").write_text(CONFIG.format(setting=setting, d_model=d_model) + batching)
+    (model / "config.pbtxt").write_text(CONFIG.format(setting=setting, d_model=runtimes.d_model(path)) + batching)
     os.environ.update(  # the stub embeds an interpreter, which must be this one
         LAYER_AND_SETTING=json.dumps([path, setting]),
         LD_LIBRARY_PATH=sysconfig.get_config_var("LIBDIR"),
@@ -67,7 +64,7 @@ def serve(path: str, setting: Setting, port: int) -> None:
         "allow-metrics": "false",
         "exit-timeout-secs": 5,
     }
-    server = home / "bin/tritonserver"
+    server = str(home / "bin/tritonserver")
     os.execv(server, [server, "--disable-auto-complete-config", *(f"--{name}={flags[name]}" for name in flags)])
 
 
