@@ -5,11 +5,11 @@ Both layers run the same loops over the panels that `packing` describes:
     for each chunk of up to CHUNK_ROWS rows             bounds the scratch memory
       for each strip of PANEL output columns            a task; threads share these
         for each panel of the strip                     gate, then up
-          for each block of BLOCK_DEPTH rows of it      stays in cache while the tiles read it, and prefetch the next
+          for each block of up to BLOCK_BYTES of it     stays in cache while the tiles read it, and prefetch the next
             for each tile of up to TILE_ROWS rows       the microkernel
         scale, bias, activation and product             on sums that are still in cache
 
-Each block is summed from zero and then added, which halves the rounding error. One thread computes all of an output,
+Each block is summed from zero and then added, which keeps the rounding error small. One thread computes all of an output,
 in one fixed order, so its bits depend on neither the batch nor the threads.
 """
 
@@ -26,7 +26,7 @@ from gatedffn_kernels import arrays
 from gatedffn_kernels.arrays import Array, to_array, to_tensor
 from gatedffn_kernels.cpu.compiler import compile_entry, inlined, record_type
 from gatedffn_kernels.cpu.dtypes import BFLOAT16, FLOAT16, FLOAT32, SIZES
-from gatedffn_kernels.cpu.machine import BFLOAT16_DOT, LINE, PANEL, TILE_ROWS
+from gatedffn_kernels.cpu.machine import BFLOAT16_DOT, LANES, LINE, PANEL, TILE_ROWS
 from gatedffn_kernels.cpu.matrices import Matrix, address_of, ceil_div, load, stack, store
 from gatedffn_kernels.cpu.microkernel import DOT, multiply_tile
 from gatedffn_kernels.cpu.packing import BIAS, LINEAR, SCALE, Layer, block_address, describe, even, pack, pack_block
@@ -36,14 +36,13 @@ from gatedffn_kernels.errors import InputError
 from gatedffn_kernels.weights import Weights
 
 CHUNK_ROWS = 192
-BLOCK_DEPTH = 512
-IN_PLACE_DEPTH = 128  # a block that is packed as it is needed should stay in L1
+BLOCK_BYTES = 512 * PANEL  # at most 32 KiB; with larger blocks, a few tiles no longer hide the reading of the next
 STREAM_AHEAD = 8192  # bytes; how far a lone tile prefetches in the weights that it is reading
 TEAM_WORK = 1 << 21  # multiply-adds; fewer are done before other threads could help
 READ_ROWS = 2  # reading the weights takes about as long as multiplying this many rows by them
 
 ROW_BYTES = 4 * PANEL  # of a panel, in float32
-SUMS_BYTES, BLOCK_BYTES = 2 * CHUNK_ROWS * ROW_BYTES, IN_PLACE_DEPTH * ROW_BYTES
+SUMS_BYTES = 2 * CHUNK_ROWS * ROW_BYTES
 
 INPUT_DTYPES = {np.dtype(np.float32): FLOAT32, np.dtype(np.float16): FLOAT16, arrays.BFLOAT16: BFLOAT16}
 
@@ -201,8 +200,8 @@ def _multiply(job: Job, top: int, rows: int, panel: int, sums: int) -> None:
     layer, x = job.layer, job.x
     tiles = ceil_div(rows, TILE_ROWS)
     height, taller = divmod(rows, tiles)  # 13 rows go as 5 + 4 + 4, since a tile of 1 would idle
-    blocks = ceil_div(layer.depth, BLOCK_DEPTH)
-    block_depth = even(ceil_div(layer.depth, blocks)) if layer.panels else IN_PLACE_DEPTH
+    blocks = ceil_div(layer.depth * PANEL * SIZES[layer.dtype], BLOCK_BYTES)
+    block_depth = 2 * LANES * ceil_div(layer.depth, 2 * LANES * blocks)  # nearly equal, in whole squares for packing
     for k in range(0, layer.depth, block_depth):
         depth = min(block_depth, even(layer.depth) - k)
         if layer.panels:

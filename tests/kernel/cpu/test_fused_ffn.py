@@ -53,7 +53,7 @@ def test_weights_in_any_layout_give_the_same_right_answer(sizes, dtype, layout, 
     weights = Weights.named({name: LAYOUTS[layout](each) for name, each in tensors.items()}, "silu")
     (y,) = cpu.FFN(weights, packed)(x, False)
     assert_rows_close(y, expected_ffn(tensors, "silu", x)[0])
-    assert torch.equal(y, cpu.FFN(Weights.named(tensors, "silu"), packed)(x, False)[0])
+    assert torch.equal(y, FusedFFN(**tensors, activation="silu")(x))
 
 
 @pytest.mark.parametrize("layout", ["rows", "columns"])
