@@ -43,8 +43,7 @@ def float32_requests(layers: Sequence[str], row_counts: Sequence[int]) -> str:
     peak, narrow_lines, wide_lines = fma_peak(), [], []
     for layer in layers:
         narrow, wide = _block(layer, torch.bfloat16), _block(layer, torch.float32)
-        weights, peers = _weights(narrow), kernel_peers.peers(wide)
-        peers["OpenVINO: bfloat16 weights"] = kernel_peers.open_vino(narrow, torch.float32)
+        weights, peers = _weights(narrow), kernel_peers.peers(narrow, torch.float32)
         ours = {"narrow": FusedFFN(weights), "wide": FusedFFN(_weights(wide))}
         for x in _inputs(weights, row_counts, torch.float32):
             calls = {name: partial(ffn, x) for name, ffn in ours.items()} | {name: p(x) for name, p in peers.items()}
@@ -52,7 +51,7 @@ def float32_requests(layers: Sequence[str], row_counts: Sequence[int]) -> str:
             narrow_time, wide_time = times.pop("narrow"), times.pop("wide")
             flops = len(x) * weights.outline.flops_per_row
             narrow_lines.append(_line(layer, x, narrow_time, times) | {"of peak": f"{flops / narrow_time / peak:.0%}"})
-            del times["OpenVINO: bfloat16 weights"]
+            times.pop(kernel_peers.NARROW_PEER, None)
             wide_lines.append(_line(layer, x, wide_time, times) | {"of peak": f"{flops / wide_time / peak:.0%}"})
     return "\n\n".join(
         [
@@ -67,7 +66,7 @@ def bfloat16_requests(layers: Sequence[str], row_counts: Sequence[int]) -> str:
     lines = []
     for layer in layers:
         block = _block(layer, torch.bfloat16)
-        weights, peers = _weights(block), kernel_peers.peers(block)
+        weights, peers = _weights(block), kernel_peers.peers(block, torch.bfloat16)
         ffn = FusedFFN(weights)
         for x in _inputs(weights, row_counts, torch.bfloat16):
             times = _checked_race({"ours": partial(ffn, x)} | {name: p(x) for name, p in peers.items()}, weights, x)
@@ -113,7 +112,7 @@ def int8_weights(layers: Sequence[str], row_counts: Sequence[int]) -> str:
 
 
 def avx2_alone(layers: Sequence[str], row_counts: Sequence[int]) -> str:
-    """In a new process, since every library picks its instructions once. ONNX Runtime cannot be held back."""
+    """In a new process, since every library picks its instructions once. Only torch and oneDNN can be held back."""
     if machine.LANES != 16:
         return "This CPU has no AVX-512 to turn off."
     command = [sys.executable, "-m", "benchmarks.cpu_kernel", "--tables", "float32"]

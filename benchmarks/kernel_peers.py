@@ -27,22 +27,26 @@ from torch import Tensor
 
 from gatedffn_kernels.arrays import to_array
 
-Block = tuple[Tensor, Tensor, Tensor]  # gate, up and down as [out, in], in the dtype that the peer is to compute in
+Block = tuple[Tensor, Tensor, Tensor]  # gate, up and down as [out, in]
 Peer = Callable[[Tensor], Callable[[], Any]]  # binds x outside the timing; the call gives y as a tensor or an array
 
+NARROW_PEER = "OpenVINO: bfloat16 weights"
 VERSIONS = {"torch": torch.__version__, "ONNX Runtime": onnxruntime.__version__, "OpenVINO": openvino.__version__}
 
 
-def peers(block: Block) -> dict[str, Peer]:
-    """By name. Where a library has several settings, what follows the colon tells them apart."""
+def peers(narrow: Block, dtype: torch.dtype) -> dict[str, Peer]:
+    """Those that compute in `dtype`, by name. What follows a colon tells one library's settings apart."""
+    block = (narrow[0].to(dtype), narrow[1].to(dtype), narrow[2].to(dtype))
     found = {
         "torch: [out, in]": eager(block),
         "torch: [in, out]": eager(tuple(each.T.contiguous().T for each in block)),
         "oneDNN": onednn(block),
-        "OpenVINO": open_vino(block, block[0].dtype),
     }
-    if block[0].dtype == torch.float32 and "ONEDNN_MAX_CPU_ISA" not in os.environ:  # it has no such limit, or bfloat16
-        found["ONNX Runtime"] = onnx_runtime(block)
+    if "ONEDNN_MAX_CPU_ISA" in os.environ:  # the other two are not held to it
+        return found
+    found["OpenVINO"] = open_vino(block, dtype)
+    if dtype == torch.float32:
+        found |= {NARROW_PEER: open_vino(narrow, dtype), "ONNX Runtime": onnx_runtime(block)}
     return found
 
 
