@@ -17,6 +17,7 @@ from gatedffn_kernels.weights import Weights
 # Batches are planned by their row count rounded up to one of these, so the plans are few and known in advance.
 ROW_CLASSES = tuple(2**power for power in range(4, 14))
 ADD_BLOCK = 512
+REGISTERS = 65536  # of a multiprocessor
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,7 @@ class FFN:
             PERSISTENT=tile.persistent,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            maxnreg=min(255, REGISTERS // (32 * tile.warps)),  # left alone, ptxas spills to fit in more programs
             grid=(programs, splits),
             warmup=warmup,
         )
