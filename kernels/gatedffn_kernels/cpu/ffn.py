@@ -5,12 +5,12 @@ Both layers run the same loops over the panels that `packing` describes:
     for each chunk of up to CHUNK_ROWS rows             bounds the scratch memory
       for each strip of PANEL output columns            a task; threads share these
         for each panel of the strip                     gate, then up
-          for each block of up to BLOCK_BYTES          stays in cache as the tiles read it and prefetch the next
+          for each block of up to BLOCK_BYTES           stays in cache as the tiles read it and prefetch the next
             for each tile of up to TILE_ROWS rows       the microkernel
         scale, bias, activation and product             on sums that are still in cache
 
-Each block is summed from zero and then added, which keeps the rounding error small. One thread computes all of an output,
-in one fixed order, so its bits depend on neither the batch nor the threads.
+Each block is summed from zero and then added, which keeps the rounding error small. One thread computes all of an
+output, in one fixed order, so its bits depend on neither the batch nor the threads.
 """
 
 from collections.abc import Callable
