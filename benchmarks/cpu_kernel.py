@@ -148,7 +148,8 @@ def fma_peak() -> float:
         def burn() -> None:
             list(pool.map(partial(_multiply_adds, steps), np.zeros((threads, 7, machine.PANEL), np.float32)))
 
-        return threads * steps * 6 * 2 * machine.PANEL / race({"burn": burn}, seconds=0.5)["burn"]
+        fastest = min(race({"burn": burn})["burn"] for _ in range(10))  # a slow spell would flatter every share of it
+    return threads * steps * 6 * 2 * machine.PANEL / fastest
 
 
 @numba.njit(nogil=True)  # type: ignore[untyped-decorator]
