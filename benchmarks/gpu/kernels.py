@@ -62,7 +62,7 @@ def _measure(size: str, row_counts: Sequence[int], watch: Stopwatch) -> Iterator
         OURS: FusedFFN(weights, backend="triton"),
         INT8: FusedFFN(quantized, backend="triton"),
     }
-    copy_seconds = watch.copy_seconds(weights.nbytes)
+    copy_seconds, peak_flops = watch.copy_seconds(weights.nbytes), watch.peak_flops(torch.bfloat16)
     for rows in row_counts:
         torch.compiler.reset()  # or it would stop compiling after a few shapes
         x, seconds = to_tensor(probe.rows(BFLOAT16, rows)).to(watch.device), {}
@@ -70,7 +70,7 @@ def _measure(size: str, row_counts: Sequence[int], watch: Stopwatch) -> Iterator
             (int8_probe if name == INT8 else probe).verify(to_array(ffn(x)))
             seconds[name] = (watch.seconds if name == EAGER else watch.graphed_seconds)(partial(ffn, x))
         flops = rows * weights.outline.flops_per_row / seconds[OURS]
-        yield Cell(size, rows, seconds, copy_seconds / seconds[OURS], flops / watch.peak_flops)
+        yield Cell(size, rows, seconds, copy_seconds / seconds[OURS], flops / peak_flops)
 
 
 def _peers(weights: Weights) -> dict[str, Callable[[Tensor], Tensor]]:
@@ -91,7 +91,7 @@ def _peers(weights: Weights) -> dict[str, Callable[[Tensor], Tensor]]:
         "cuBLAS + one kernel": around(lambda gate, up: gpu.elementwise(SILU.value, gate, weights.parameter, [up])),
         "torch.compile": torch.compile(merged, dynamic=False, backend="inductor" if w_up.is_cuda else "eager"),
     }
-    if find_spec("liger_kernel"):
+    if w_up.is_cuda and find_spec("liger_kernel"):
         from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 
         peers["Liger"] = around(LigerSiLUMulFunction.apply)

@@ -54,7 +54,8 @@ def _lines(module: Module, weights: Weights, watch: Stopwatch, max_rows: int) ->
     read_seconds = watch.copy_seconds(module.nbytes)
     for dtype in REQUEST_DTYPES:
         allowed = probe.tolerance(dtype)
-        theirs = TorchFFN(weights, to_tensor(probe.rows(dtype, 1)).dtype)
+        torch_dtype = to_tensor(probe.rows(dtype, 1)).dtype
+        theirs, peak_flops = TorchFFN(weights, torch_dtype), watch.peak_flops(torch_dtype)
         for rows in (each for each in ROWS if each <= max_rows):
             x = probe.rows(dtype, rows)
             error = probe.error(module.run([x], False)[0])
@@ -62,7 +63,7 @@ def _lines(module: Module, weights: Weights, watch: Stopwatch, max_rows: int) ->
             on_device = to_tensor(x).to(watch.device)
             seconds = watch.graphed_seconds(partial(ours, on_device))
             torch_seconds = watch.seconds(partial(theirs, on_device))
-            limit = max(read_seconds, rows * module.outline.flops_per_row / watch.peak_flops)
+            limit = max(read_seconds, rows * module.outline.flops_per_row / peak_flops)
             accuracy = "out of range" if error is None else f"{error:.1e}", f"{allowed:.0e}"
             times = f"{seconds * 1e6:,.1f}", f"{torch_seconds * 1e6:,.1f}"
             ratios = f"{torch_seconds / seconds:.2f}×", f"{limit / seconds:.0%}"

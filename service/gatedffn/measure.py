@@ -3,7 +3,6 @@
 import statistics
 import time
 from collections.abc import Callable
-from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +16,7 @@ Call = Callable[[], object]
 FLUSH_BYTES = 256 << 20  # twice the largest L2 cache
 SECONDS = 0.05  # spent on each timing
 FEWEST_RUNS = 3
+CPU_PRODUCT, GPU_PRODUCT = 1024, 8192  # the side of a square product that runs at the full rate
 
 TORCH_ACTIVATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "relu": lambda x, _: F.relu(x),
@@ -55,8 +55,6 @@ class TorchFFN:
 class Stopwatch:
     """Times calls on a CPU, with its caches warm."""
 
-    product_size, product_dtype = 1024, torch.float32
-
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
@@ -79,13 +77,18 @@ class Stopwatch:
         target = torch.empty_like(source)
         return self.graphed_seconds(lambda: target.copy_(source))
 
-    @cached_property
-    def peak_flops(self) -> float:
-        """The rate of a large matrix product."""
-        size = self.product_size
-        a = torch.randn(size, size).to(self.device, self.product_dtype)  # zeros would draw less power, and run faster
-        out = torch.empty_like(a)
-        return 2 * size**3 / self.seconds(lambda: torch.mm(a, a.T, out=out))
+    def peak_flops(self, dtype: torch.dtype) -> float:
+        """The best rate of a large matrix product that is accurate enough for rows of this dtype."""
+        a = torch.randn(CPU_PRODUCT, CPU_PRODUCT)
+        operands = [a]
+        if torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+            operands.append(a.to_mkldnn())  # on some CPUs oneDNN is twice as fast as torch's BLAS
+        if dtype == torch.bfloat16:
+            operands.append(a.to(dtype))
+        return max(map(self._product_flops, operands))
+
+    def _product_flops(self, a: Tensor) -> float:
+        return 2 * a.size(0) ** 3 / self.seconds(lambda: F.linear(a, a))
 
     def _once(self, call: Call) -> float:
         start = time.perf_counter()
@@ -95,8 +98,6 @@ class Stopwatch:
 
 class GpuStopwatch(Stopwatch):
     """Each run starts on an idle GPU whose L2 cache holds nothing of use."""
-
-    product_size, product_dtype = 8192, torch.bfloat16
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -110,6 +111,11 @@ class GpuStopwatch(Stopwatch):
             with torch.cuda.graph(graph, stream=self._capture_stream):
                 call()
         return self.seconds(graph.replay)
+
+    def peak_flops(self, dtype: torch.dtype) -> float:
+        """cuBLAS's rate in bfloat16, which our products in every dtype are made of."""
+        a = torch.randn(GPU_PRODUCT, GPU_PRODUCT)  # zeros would draw less power, and run faster
+        return self._product_flops(a.to(self.device, torch.bfloat16))
 
     def _once(self, call: Call) -> float:
         with torch.cuda.device(self.device):

@@ -15,6 +15,7 @@ LINE = re.compile(r"^ *(\w+) +(\d+) +(\S+) +(\S+) +[\d,.]+ +[\d,.]+ +[\d.]+× +\
 @pytest.fixture(autouse=True)
 def briefly(monkeypatch):
     monkeypatch.setattr(measure, "SECONDS", 0)
+    monkeypatch.setattr(measure, "CPU_PRODUCT", 64)
 
 
 def run(capsys, engine, change=lambda module: module):

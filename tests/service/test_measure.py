@@ -28,3 +28,5 @@ def test_a_gpu_is_timed_in_seconds_and_a_graph_repeats_only_the_devices_work(mon
     watch.graphed_seconds(lambda: (on_host.append(1), on_device.add_(1)))
     assert len(on_host) == 2
     assert on_device > measure.FEWEST_RUNS
+    monkeypatch.setattr(measure, "GPU_PRODUCT", 64)
+    assert 1e4 < watch.peak_flops(torch.float32) < 1e13
