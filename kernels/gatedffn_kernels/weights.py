@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
@@ -51,11 +51,11 @@ class Outline:
     d_out: int
     dtype: torch.dtype  # of the weights
 
-    @property
+    @cached_property
     def variant(self) -> str:
         return (self.gated and self.activation.gated_name) or self.activation.name
 
-    @property
+    @cached_property
     def flops_per_row(self) -> int:
         return 2 * self.d_ff * (self.d_model * (1 + self.gated) + self.d_out)
 

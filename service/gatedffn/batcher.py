@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from time import perf_counter
 from typing import Any
 
@@ -18,6 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gatedffn.metrics import Metrics
+
+REST_SECONDS = 0.1
 
 Outputs = tuple[NDArray[Any], ...]
 Run = Callable[[list[NDArray[Any]]], Outputs]
@@ -45,13 +47,14 @@ Batch = list[tuple[Job, int, int]]  # each job, with its first row and the row a
 
 
 class Batcher:
-    """`lanes` threads run the batches. Everything else happens on the event loop."""
+    """`lanes` threads run the batches, and call `rest` when work stops. Everything else happens on the event loop."""
 
-    def __init__(self, lanes: int, max_rows: int, metrics: Metrics) -> None:
+    def __init__(self, lanes: int, max_rows: int, metrics: Metrics, rest: Callable[[], None] = lambda: None) -> None:
         self.max_rows = max_rows
         self.rows = 0  # waiting
         self._lanes = lanes
         self._metrics = metrics
+        self._rest = rest
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()  # over the queues, `rows` and `_awake`
         self._queues: dict[Hashable, deque[Job]] = {}  # in the order of their turns
@@ -97,7 +100,11 @@ class Batcher:
     def _lane(self) -> None:
         with suppress(RuntimeError):  # from an event loop that has closed
             while True:
-                self._alarm.get()
+                try:
+                    self._alarm.get(timeout=REST_SECONDS)
+                except Empty:
+                    self._rest()
+                    self._alarm.get()
                 while self._run_next():
                     pass
 

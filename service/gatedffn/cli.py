@@ -1,5 +1,6 @@
 """The `gatedffn` command. Each subcommand imports what it needs, so that `--help` and `loadtest` never load torch."""
 
+import os
 import signal
 import sys
 from functools import wraps
@@ -33,6 +34,8 @@ def root(
 def serve(**flags: Any) -> None:
     # Imports take seconds, and a container's first process ignores a signal for which it has no handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    # OpenMP reads this as torch is imported. By default its idle threads spin for milliseconds, against the event loop.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     from gatedffn import server
 
     server.serve(Settings(**flags))

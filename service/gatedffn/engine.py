@@ -6,24 +6,25 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from typing import Literal, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Literal, ParamSpec, TypeVar, cast
 
 import numpy as np
 import torch
 from pydantic import ByteSize
-from torch import Tensor
 
-from gatedffn import machine
+from gatedffn import allocator, machine
 from gatedffn.blocks import Block
 from gatedffn.codecs import Array
 from gatedffn.cuda import Graphs, Ring, StagedRunner
 from gatedffn.errors import SetupError, UnavailableError
 from gatedffn.probe import REQUEST_DTYPES, Probe, summary, verify_activations
 from gatedffn_kernels import FusedFFN, InputError, Weights, backends, eager
-from gatedffn_kernels.activations import Formula
 from gatedffn_kernels.arrays import to_array, to_tensor
 from gatedffn_kernels.backends import BackendChoice, BackendName, Kernel
 from gatedffn_kernels.weights import Outline
+
+if TYPE_CHECKING:
+    from gatedffn_kernels import cpu
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ T = TypeVar("T")
 Runner = Callable[[list[Array], bool], tuple[Array, ...]]
 """(blocks of rows of one dtype, hidden) → (y,) or (y, hidden), with a row for each row of the blocks."""
 
+POSTED = "the posted FFN"
 GPU_LANES = 2  # one batch is copied while another computes
 INLINE_FLOPS = 50_000_000  # about 150 µs of one core
 WEIGHT_READ_ROWS = 4  # reading the weights once takes about as long as the arithmetic for this many rows
@@ -100,15 +102,15 @@ class Engine:
                 self.backend = "torch"
 
     def check_room(self, blocks: Sequence[Block]) -> None:
-        needed, free = sum(self.resident_bytes(block) for block in blocks), self.free_memory()
+        needed, free = sum(self.shapes(block).nbytes for block in blocks), self.free_memory()
         if needed > free:
             raise SetupError(
                 f"the weights need {ByteSize(needed).human_readable()}, but {self.device} has "
                 f"{ByteSize(free).human_readable()} free; choose fewer with --only, or try --quantize int8"
             )
 
-    def resident_bytes(self, block: Block) -> int:
-        return (block.shapes.quantized() if self.quantize else block.shapes).nbytes
+    def shapes(self, block: Block) -> Weights:
+        return block.shapes.quantized() if self.quantize else block.shapes
 
     def free_memory(self) -> int:
         if self.device.type != "cuda":
@@ -124,22 +126,36 @@ class Engine:
     def load(self, block: Block) -> Module:
         """The block on the device, with nothing left to compile. Safe while other modules are being served."""
         try:
-            weights = self.weights(block)
-            if backends.choose(self.backend, self.device, weights.outline.dtype) == "triton":
-                return self._load_checked(block.name, weights)
-            return self._load_on(self.backend, block.name, weights, self._fallback)
+            if backends.choose(self.backend, self.device, self.shapes(block).outline.dtype) == "triton":
+                return self._load_checked(block.name, self.weights(block))
+            return self._load_on(self.backend, block.name, self.weights(block), self._fallback)
         except torch.OutOfMemoryError:
             raise SetupError(f"{self.device} ran out of memory while loading {block.name}") from None
+        finally:
+            allocator.release_free_pages()
+            self.rest()
 
-    def posted(self, weights: Weights) -> Runner:
-        """Weights that serve one request are not worth packing: torch multiplies, around our activation kernel."""
+    def posted(self, weights: Weights, in_float64: bool) -> Module:
+        """Weights that serve one request are not worth packing, nor on a GPU worth compiling for."""
+        if self.backend == "cpu" and not in_float64:
+            from gatedffn_kernels import cpu
+
+            return _on_cpu(POSTED, weights.outline, cpu.FFN(weights, packed=False))
+        backend = backends.choose(self.backend, self.device, torch.float64 if in_float64 else torch.float32)
 
         def run(parts: list[Array], hidden: bool) -> tuple[Array, ...]:
             nonlocal weights
             weights = weights.to(self.device)
-            return self._run_kernel(eager.FFN(weights, self._elementwise), parts, hidden)
+            return self._run_kernel(eager.FFN(weights, backends.load(backend).elementwise), parts, hidden)
 
-        return run
+        return Module(POSTED, weights.outline, weights.nbytes, "torch", run)
+
+    def rest(self) -> None:
+        """For a thread that has computed and now expects to be idle."""
+        if self.backend == "cpu":
+            from gatedffn_kernels import cpu
+
+            cpu.release_threads()
 
     def guard(self, function: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
         """Call `function`, and tell a failure that passes from one that sticks."""
@@ -173,9 +189,6 @@ class Engine:
         log.warning("%s falls back, as %s", what, reason, exc_info=error)
         return reason
 
-    def _elementwise(self, formula: Formula, x: Tensor, p: Tensor, factors: Sequence[Tensor]) -> Tensor:
-        return backends.load(backends.choose(self.backend, x.device, x.dtype)).elementwise(formula, x, p, factors)
-
     def _load_checked(self, name: str, weights: Weights) -> Module:
         """On Triton, with each distinct kernel and each graph checked against float64 on this device."""
         probe = Probe(weights)
@@ -203,22 +216,25 @@ class Engine:
 
     def _load_on(self, backend: BackendName, name: str, weights: Weights, fallback: str | None = None) -> Module:
         ffn = FusedFFN(weights, backend=backend)
-        run, outline = self._runner(ffn), ffn.outline
+        kernel, outline = ffn.kernel, ffn.outline
+        if ffn.backend == "cpu":
+            return _on_cpu(name, outline, cast("cpu.FFN", kernel))
+        run: Runner = partial(self._run_kernel, kernel)
+        if self._graphs and self._graphs.ring.holds_a_row(outline):
+            run = StagedRunner(self._graphs.ring, kernel, outline)
         for dtype in REQUEST_DTYPES:
             run([np.zeros((1, outline.d_model), dtype)], False)
-        inline_rows = INLINE_FLOPS // outline.flops_per_row - WEIGHT_READ_ROWS if ffn.backend == "cpu" else 0
-        return Module(name, outline, ffn.kernel.nbytes, ffn.backend, run, inline_rows, fallback)
-
-    def _runner(self, ffn: FusedFFN) -> Runner:
-        kernel = ffn.kernel
-        if ffn.backend == "cpu":
-            return lambda parts, hidden: kernel.run(_join(parts), hidden)  # type: ignore[attr-defined]
-        if self._graphs and self._graphs.ring.holds_a_row(ffn.outline):
-            return StagedRunner(self._graphs.ring, kernel, ffn.outline)
-        return partial(self._run_kernel, kernel)
+        return Module(name, outline, kernel.nbytes, ffn.backend, run, fallback=fallback)
 
     def _run_kernel(self, kernel: Kernel, parts: list[Array], hidden: bool) -> tuple[Array, ...]:
         return tuple(map(to_array, kernel(to_tensor(_join(parts)).to(self.device), hidden)))
+
+
+def _on_cpu(name: str, outline: Outline, kernel: "cpu.FFN") -> Module:
+    inline_rows = INLINE_FLOPS // outline.flops_per_row - WEIGHT_READ_ROWS
+    return Module(
+        name, outline, kernel.nbytes, "cpu", lambda parts, hidden: kernel.run(_join(parts), hidden), inline_rows
+    )
 
 
 def _join(parts: list[Array]) -> Array:

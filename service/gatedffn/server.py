@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import socket
+import sys
 import threading
 from types import FrameType
 from typing import NoReturn
@@ -11,15 +12,17 @@ from typing import NoReturn
 import uvicorn
 import uvloop
 
-from gatedffn import logs
+from gatedffn import allocator, logs
 from gatedffn.app import App
 from gatedffn.errors import GatedFFNError, SetupError
+from gatedffn.protocol import Protocol
 from gatedffn.service import Service
 from gatedffn.settings import Settings, read_api_key
 
 log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 75  # longer than a proxy's usual 60, so that the proxy is the one to close an idle connection
+SWITCH_SECONDS = 1e-4  # how long a lane waits for the GIL; at Python's 5 ms, it and the event loop merely take turns
 LAST_WORDS_SECONDS = 1  # after the drain, for the last answers to leave
 
 
@@ -30,7 +33,7 @@ class Server(uvicorn.Server):
         super().__init__(
             uvicorn.Config(
                 app,
-                http="httptools",
+                http=Protocol,
                 ws="none",
                 lifespan="off",
                 log_config=None,
@@ -78,7 +81,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> int:
             failed.set()
             server.should_exit = True
             return
-        gc.freeze()  # so that no collection under load walks everything that was imported
+        _tune_for_serving()
         service.loaded = True
         engine = service.engine
         log.info(
@@ -93,6 +96,12 @@ async def _serve(settings: Settings, listener: socket.socket) -> int:
     threading.Thread(target=load, name="loader", daemon=True).start()
     await server.serve([listener])
     return int(failed.is_set())
+
+
+def _tune_for_serving() -> None:
+    gc.freeze()  # so that no collection under load walks everything that was imported
+    allocator.reuse_buffers()
+    sys.setswitchinterval(SWITCH_SECONDS)
 
 
 def _listen(host: str, port: int) -> socket.socket:

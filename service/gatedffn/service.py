@@ -39,7 +39,7 @@ class Service:
         self.registry = Registry()
         self.store = Store(settings.store, self.engine, self.registry, settings.activation) if settings.store else None
         self.metrics = Metrics()
-        self.batcher = Batcher(self.engine.lanes, self.engine.max_rows, self.metrics)
+        self.batcher = Batcher(self.engine.lanes, self.engine.max_rows, self.metrics, self.engine.rest)
         self.loaded = False
         self.draining = False
         self.held_bytes = 0  # by open requests, out of settings.max_memory

@@ -78,7 +78,7 @@ async def run_activation(
 
     tensors = {key: to_tensor(array) for key, array in arrays.items()}
     if is_softmax:
-        evaluate = _plan_softmax(call.options, tensors, parameters)
+        evaluate = _plan_softmax(call.options, tensors, parameters, engine.backend)
     else:
         evaluate = _plan_elementwise(name, call.options, tensors, parameters, engine.backend)
     found: dict[str, Array] = {}
@@ -124,7 +124,9 @@ def _plan_elementwise(
     return evaluate
 
 
-def _plan_softmax(options: ActivationOptions, tensors: dict[str, Tensor], parameters: dict[str, Tensor]) -> Evaluate:
+def _plan_softmax(
+    options: ActivationOptions, tensors: dict[str, Tensor], parameters: dict[str, Tensor], backend: BackendName
+) -> Evaluate:
     if unwanted := [*parameters, *(["gate and up"] if "up" in tensors else [])]:
         raise InvalidError(f"{' and '.join(unwanted)} came, but softmax takes x and axis")
     if options.derivative and "grad" not in tensors:
@@ -133,7 +135,7 @@ def _plan_softmax(options: ActivationOptions, tensors: dict[str, Tensor], parame
     softmax.check(axis=axis, **tensors)
 
     def evaluate(x: Tensor, grad: Tensor | None = None) -> dict[str, Tensor]:
-        y = softmax.softmax(x, axis)
-        return {"y": y} if grad is None else {"y": y, "dx": softmax.softmax_dx(x, grad, axis)}
+        y = softmax.softmax(x, axis, backend=backend)
+        return {"y": y} if grad is None else {"y": y, "dx": softmax.softmax_dx(x, grad, axis, backend=backend)}
 
     return evaluate

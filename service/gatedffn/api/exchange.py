@@ -169,15 +169,14 @@ class Exchange:
     async def _next_chunk(self) -> tuple[bytes, bool]:
         """At least PROGRESS_BYTES of the body, or the rest of it; and whether more follows."""
         self._expect_progress()
-        chunks, length, more = [], 0, True
-        while more and length < PROGRESS_BYTES:
+        chunk, more = b"", True
+        while more and len(chunk) < PROGRESS_BYTES:
             message = await self._receive()
             if message["type"] == "http.disconnect":
                 raise HungUpError("the client hung up")
-            chunks.append(message["body"])
-            length, more = length + len(message["body"]), message["more_body"]
+            chunk, more = chunk + message["body"], message["more_body"]
         self.stalls_at = math.inf
-        return b"".join(chunks), more
+        return chunk, more
 
     async def _inflate(self, packed: bytes | bytearray, encoding: bytes, limit: int, flag: str) -> bytearray:
         if encoding not in (b"gzip", b"deflate"):

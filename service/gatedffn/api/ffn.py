@@ -6,10 +6,9 @@ from fastapi import APIRouter, Path
 
 from gatedffn.api.describe import takes, tensor_route
 from gatedffn.api.exchange import Answer, Exchange
-from gatedffn.api.rows import as_rows, compute_resident, compute_rows
+from gatedffn.api.rows import compute_rows
 from gatedffn.api.schemas import FFNAnswer, FFNOptions, FFNRequest, ResidentRequest
 from gatedffn.api.tensors import Call, Fields, read_call
-from gatedffn.batcher import Job
 from gatedffn.codecs import FLOAT32, FLOAT64
 from gatedffn.engine import Module
 from gatedffn.errors import InvalidError, quote
@@ -66,7 +65,7 @@ async def _run_resident(call: Call[FFNOptions], module: Module) -> Answer:
     if len(call.tensors) > 1 or options.alpha is not None or options.beta is not None:
         raise InvalidError(f"{' and '.join(call.take_parameters())} came, but a resident module owns its parameters")
     x = call.take("x", FLOAT32 if dtype == FLOAT64 else dtype)
-    outputs = await compute_resident(call.exchange, module, x, options.hidden, call.is_binary)
+    outputs = await compute_rows(call.exchange, module, x, options.hidden, call.is_binary)
     return await call.answer(dict(zip(OUTPUTS, outputs, strict=False)), module=module.name)
 
 
@@ -85,9 +84,8 @@ async def _run_posted(call: Call[FFNOptions], variant: str) -> Answer:
     exchange.hold(x.nbytes + weight_bytes)
     weights = Weights.named({name: to_tensor(array) for name, array in arrays.items()}, variant, **parameters)
 
-    outline, run = weights.outline, engine.posted(weights)
-    rows = as_rows(x, outline, "the posted FFN")
-    working_bytes = min(len(rows), engine.max_rows) * (outline.d_model + 3 * outline.d_ff + outline.d_out) * wide
-    job = Job(lambda parts: engine.guard(run, parts, hidden), rows)
-    outputs = await compute_rows(exchange, job, x.shape, outline, hidden, call.is_binary, weight_bytes + working_bytes)
+    o = weights.outline
+    working_bytes = min(x.size // o.d_model, engine.max_rows) * (o.d_model + 3 * o.d_ff + o.d_out) * wide
+    module = engine.posted(weights, in_float64=wide == 8)
+    outputs = await compute_rows(exchange, module, x, hidden, call.is_binary, weight_bytes + working_bytes)
     return await call.answer(dict(zip(OUTPUTS, outputs, strict=False)), module=None)

@@ -11,7 +11,7 @@ from gatedffn import __version__
 from gatedffn.api import health
 from gatedffn.api.describe import BODY_ERRORS, READ_ERRORS, ReadyService, refusals, takes
 from gatedffn.api.exchange import Answer, Exchange
-from gatedffn.api.rows import compute_resident
+from gatedffn.api.rows import compute_rows
 from gatedffn.api.schemas import Tensor
 from gatedffn.api.tensors import BINARY_GROWTH, JSON_GROWTH, JSON_HEADER, charge_for_json, run_codec
 from gatedffn.codecs import oip
@@ -141,7 +141,7 @@ async def infer_version(
     x, request_id, as_binary, timeout_ms = await _read(exchange)
     if timeout_ms:
         exchange.set_deadline(timeout_ms)
-    (y,) = await compute_resident(exchange, module, x, False, as_binary)
+    (y,) = await compute_rows(exchange, module, x, False, as_binary)
     if as_binary:
         pieces = oip.encode(model, request_id, y, as_binary)
         answer = Answer(200, [OCTETS_HEADER, (JSON_LENGTH, b"%d" % len(pieces[0]))], pieces)

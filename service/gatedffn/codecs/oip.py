@@ -73,7 +73,7 @@ def encode(model: str, request_id: str | None, y: Array, as_binary: bool) -> lis
     if as_binary:
         output["parameters"] = {"binary_data_size": y.nbytes}
     else:
-        output["data"] = text.writable("y", y).ravel()
+        output["data"] = text.writable("y", y.ravel())
     response = {"model_name": model, "model_version": "1", "outputs": [output]}
     if request_id is not None:
         response["id"] = request_id

@@ -35,11 +35,16 @@ def decode(body: bytes | bytearray, tensors: Container[str]) -> dict[str, Any]:
 
 
 def encode(fields: Mapping[str, Any]) -> bytes:
-    return orjson.dumps(fields, option=orjson.OPT_SERIALIZE_NUMPY)
+    return orjson.dumps(fields)
 
 
 def narrow(name: str, array: Array, dtype: DType) -> Array:
     """A decoded tensor in the request's dtype."""
+    if dtype == FLOAT32:
+        try:
+            return _to_float32(array)  # the usual case, with no second pass
+        except FloatingPointError:
+            pass
     narrowed = cast(array, dtype)
     if not np.isfinite(narrowed).all():
         index = _first_not_finite(narrowed)
@@ -47,14 +52,15 @@ def narrow(name: str, array: Array, dtype: DType) -> Array:
     return narrowed
 
 
-def writable(name: str, array: Array) -> Any:
-    """An answer's tensor as `encode` takes it. orjson would write NaN as null."""
+def writable(name: str, array: Array) -> orjson.Fragment:
+    """An answer's tensor as `encode` takes it."""
     if array.itemsize < 4:
         array = array.astype(FLOAT32)
-    if not np.isfinite(array).all():
+    written = orjson.dumps(np.ascontiguousarray(array) if array.ndim else array[()], option=orjson.OPT_SERIALIZE_NUMPY)
+    if b"n" in written:  # orjson writes NaN and the infinities as null
         index = _first_not_finite(array)
         raise InvalidError(f"the answer's {_at(name, index)} is {array[index]}, which JSON cannot hold; {USE_BINARY}")
-    return np.ascontiguousarray(array) if array.ndim else array[()]
+    return orjson.Fragment(written)
 
 
 def decoding_bytes(body: bytes | bytearray) -> int:
@@ -88,7 +94,7 @@ def _read_list(array: simdjson.Array) -> tuple[Array, int]:
     while shape[-1] and isinstance(level[0][0], simdjson.Array) and len(shape) < MAX_AXES:
         level = [child for parent in level for child in parent]
         shape.append(len(level[0]))
-        if any(type(child) is not simdjson.Array or len(child) != shape[-1] for child in level):
+        if set(map(type, level)) != {simdjson.Array} or set(map(len, level)) != {shape[-1]}:
             raise ValueError("ragged")
         lists += len(level)
     return np.frombuffer(array.as_buffer(of_type="d")).reshape(shape), lists
@@ -132,6 +138,11 @@ def _decode_clean(body: bytes | bytearray, tensors: Container[str]) -> dict[str,
     if len(fields) != len(document) or lists != brackets:
         raise ValueError("a name twice, or a list among numbers")
     return fields
+
+
+@np.errstate(over="raise")
+def _to_float32(array: Array) -> Array:
+    return array.astype(FLOAT32)
 
 
 def _faults(name: str, value: Any, shape: list[int], index: tuple[int, ...]) -> Iterator[str]:

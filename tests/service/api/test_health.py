@@ -1,5 +1,6 @@
 import re
 
+import pytest
 import torch
 
 import gatedffn
@@ -77,3 +78,9 @@ def test_answers_carry_their_timing_and_a_request_id(demo):
     assert headers()["x-request-id"] != headers()["x-request-id"]
     assert headers(**{"x-request-id": "trace-7"})["x-request-id"] == "trace-7"
     assert "<" not in headers(**{"x-request-id": "<script>"})["x-request-id"]
+
+
+@pytest.mark.parametrize("connection", ["keep-alive", "close"])
+def test_an_answer_with_no_body_still_arrives(demo, connection):
+    response = demo.http.head("/health", headers={"connection": connection}, timeout=10)
+    assert (response.status_code, response.content) == (200, b"")
