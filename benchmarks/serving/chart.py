@@ -14,21 +14,24 @@ LABEL_WIDTH, PANEL_WIDTH, BAR_WIDTH = 180, 176, 108  # px, as is all else
 TOP, LINE, GAP = 74, 21, 22
 
 
-def draw(results: Results, size: str) -> str:
+def draw(results: Results) -> str:
     names = list(next(iter(results.values())))
-    bands = {rows: list(cells) for rows, cells in groupby(results, lambda cell: cell.rows)}
+    bands = {key: list(cells) for key, cells in groupby(results, lambda cell: (cell.layer, cell.rows))}
     band_height = LINE * (len(names) + 1) + GAP
     width = LABEL_WIDTH + PANEL_WIDTH * max(map(len, bands.values()))
     height = TOP + band_height * len(bands) - GAP
-    title = f"Requests per second, {size.replace('x', '×')} SwiGLU layer on a CPU"
+    title = "Requests per second for a SwiGLU layer on a CPU"
     parts = [
         f"<title>{title}</title>",
         _text(0, 18, title, f'font-size="17" {BOLD}'),
         _text(0, 39, "Longer is better. Each panel has its own scale."),
     ]
-    for index, (rows, cells) in enumerate(bands.items()):
+    for index, ((layer, rows), cells) in enumerate(bands.items()):
         y = TOP + index * band_height
-        labels = [(f"{_count(rows, 'row')} a request", BOLD), *((label(name), _emphasis(name)) for name in names)]
+        labels = [
+            (f"{layer.replace('x', '×')}, {_count(rows, 'row')}", BOLD),
+            *((label(name), _emphasis(name)) for name in names),
+        ]
         for line, (words, emphasis) in enumerate(labels):
             parts.append(_text(LABEL_WIDTH - 12, y + line * LINE, words, f'text-anchor="end" {emphasis}'))
         for column, cell in enumerate(cells):

@@ -3,18 +3,19 @@
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import groupby
+from pathlib import Path
 from statistics import geometric_mean
 
 from benchmarks import processes, wrk
 from benchmarks.layers import Layer
-from benchmarks.serving.contenders import CELLS, PEERS, US, Cell, request_for
+from benchmarks.serving.contenders import PEERS, US, Cell, request_for
 from benchmarks.serving.tuning import UNTUNED, read_settings
 from benchmarks.timing import table
 
 Results = dict[Cell, dict[str, wrk.Rate]]
 
 NAMES = (US, *PEERS)
-LAYER = "576x1536"
 SECONDS, REPEATS = 1, 3
 RIVALS = {  # in each cell we are set against the best of a group
     "eager torch": {"mosec-eager"},
@@ -23,39 +24,21 @@ RIVALS = {  # in each cell we are set against the best of a group
 }
 
 
-def compare(
-    names: Sequence[str] = NAMES,
-    cells: Sequence[Cell] = CELLS,
-    size: str = LAYER,
-    seconds: int = SECONDS,
-    repeats: int = REPEATS,
-) -> Results:
-    layer, settings, results = Layer.seeded(size), read_settings(), {}
-    kinds = {name: PEERS[name].server if name in PEERS else US for name in names}
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as whole_run:
-        path = layer.save(folder)
-        servers = {US: whole_run.enter_context(processes.gatedffn(path))} if US in names else {}
-        for cell in cells:
-            with ExitStack() as this_cell:
-                for name in filter(PEERS.__contains__, names):
-                    setting = UNTUNED if name == "fastapi" else settings[name, cell]
-                    servers[name] = this_cell.enter_context(PEERS[name].launch(path, setting))
-                x = layer.rows(cell.rows)
-                entries = {name: (servers[name], request_for(kinds[name], cell.body, x)) for name in names}
-                for name, (server, request) in entries.items():
-                    server.wait_until_ready()
-                    wrk.check(name, server, request, layer.exact(x)[0])
-                    server.wait_until_idle()
-                results[cell] = wrk.compete(str(cell), entries, cell.clients, cell.stretch(seconds), repeats)
+def compare(names: Sequence[str], cells: Sequence[Cell], seconds: int, repeats: int) -> Results:
+    results = {}
+    for size, its_cells in groupby(cells, lambda cell: cell.layer):
+        layer = Layer.seeded(size)
+        with tempfile.TemporaryDirectory() as folder:
+            path = layer.save(folder)
+            results |= {cell: _run_cell(names, cell, layer, path, seconds, repeats) for cell in its_cells}
     return results
 
 
-def report(results: Results, size: str = LAYER) -> str:
+def report(results: Results) -> str:
     names = list(next(iter(results.values())))
-    header = ["rows, body, clients", *(label(name) for name in names)]
+    header = ["layer, rows, body, clients", *(label(name) for name in names)]
     sections = [
-        f"Requests/s, with p99 in ms in brackets, for float32 requests on a {size.replace('x', '×')} SwiGLU layer "
-        "stored in bfloat16.",
+        "Requests/s, with p99 in ms in brackets, for float32 requests on SwiGLU layers stored in bfloat16.",
         table(header, ([cell, *map(wrk.Rate.summary, rates.values())] for cell, rates in results.items())),
     ]
     ratios = {
@@ -75,3 +58,22 @@ def report(results: Results, size: str = LAYER) -> str:
 
 def label(name: str) -> str:
     return PEERS[name].label if name in PEERS else name
+
+
+def _run_cell(
+    names: Sequence[str], cell: Cell, layer: Layer, path: Path, seconds: int, repeats: int
+) -> dict[str, wrk.Rate]:
+    x, entries = layer.rows(cell.rows), {}
+    with ExitStack() as running:
+        for name in names:
+            if name == US:
+                kind, start = US, processes.gatedffn(path)
+            else:
+                setting = UNTUNED if name == "fastapi" else read_settings()[name, cell]
+                kind, start = PEERS[name].server, PEERS[name].launch(path, setting)
+            entries[name] = running.enter_context(start), request_for(kind, cell.body, x)
+        for name, (server, request) in entries.items():
+            server.wait_until_ready()
+            wrk.check(name, server, request, layer.exact(x)[0])
+            server.wait_until_idle()
+        return wrk.compete(str(cell), entries, cell.clients, cell.stretch(seconds), repeats)

@@ -21,20 +21,22 @@ OCTETS = {"Content-Type": "application/octet-stream"}
 
 
 class Cell(NamedTuple):
+    layer: str  # D_MODELxD_FF
     rows: int
     body: str
     clients: int
 
     def __str__(self) -> str:
-        return f"{self.rows}, {self.body}, {self.clients}"
+        return f"{self.layer.replace('x', '×')}, {self.rows}, {self.body}, {self.clients}"
 
     def stretch(self, seconds: int) -> int:
         """Here one answer can take a second, and a short run would lose much of its work at the cut."""
-        return 3 * seconds if self.body == "JSON" and self.rows * self.clients > 1000 else seconds
+        return 3 * seconds if self.rows * self.clients > 1000 else seconds
 
 
+LAYERS = ("576x1536", "896x4864")  # those of SmolLM2-135M and Qwen2.5-0.5B
 ROWS, BODIES, CLIENTS = (1, 128), ("JSON", "binary"), (1, 64)
-CELLS = tuple(Cell(*each) for each in product(ROWS, BODIES, CLIENTS))
+CELLS = tuple(Cell(*each) for each in product(LAYERS, ROWS, BODIES, CLIENTS))
 
 
 class Peer(NamedTuple):

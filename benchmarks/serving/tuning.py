@@ -21,20 +21,20 @@ def read_settings() -> dict[tuple[str, Cell], Setting]:
     with TABLE.open(newline="") as file:
         _, *lines = csv.reader(file)
     return {
-        (peer, Cell(int(rows), body, int(clients))): Setting(runtime, *map(int, numbers))
-        for peer, rows, body, clients, runtime, *numbers in lines
+        (peer, Cell(layer, int(rows), body, int(clients))): Setting(runtime, *map(int, numbers))
+        for peer, layer, rows, body, clients, runtime, *numbers in lines
     }
 
 
-def tune(names: Sequence[str], cells: Sequence[Cell], size: str, seconds: int, repeats: int) -> None:
+def tune(names: Sequence[str], cells: Sequence[Cell], seconds: int, repeats: int) -> None:
     """Prints each trial, and keeps the winners."""
-    layer, settings = Layer.seeded(size), read_settings()
-    with tempfile.TemporaryDirectory() as folder:
-        path = layer.save(folder)
-        for name in filter(PEERS.__contains__, names):
-            for cell, rates in _try_all(name, cells, layer, path, seconds, repeats).items():
+    settings = read_settings()
+    for size, name in product(dict.fromkeys(cell.layer for cell in cells), filter(PEERS.__contains__, names)):
+        layer, its_cells = Layer.seeded(size), [cell for cell in cells if cell.layer == size]
+        with tempfile.TemporaryDirectory() as folder:
+            for cell, rates in _try_all(name, its_cells, layer, layer.save(folder), seconds, repeats).items():
                 settings[name, cell] = max(rates, key=rates.__getitem__)
-            _write_settings(settings)
+        _write_settings(settings)
 
 
 def _try_all(

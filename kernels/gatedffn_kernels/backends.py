@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Literal, Protocol, cast
@@ -55,6 +56,7 @@ def choose(choice: BackendChoice, device: torch.device, dtype: torch.dtype = tor
     return "torch" if obstacle else fused
 
 
+@cache
 def load(name: BackendName) -> Backend:
     return cast(Backend, import_module(f"gatedffn_kernels.{PACKAGES[name]}"))
 

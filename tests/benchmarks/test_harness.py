@@ -29,13 +29,13 @@ def rates(**per_second):
 
 def test_a_run_gives_a_table_and_a_chart():
     find_tool("wrk")
-    cell = Cell(1, "JSON", 64)
-    results = comparison.compare([US], [cell], SIZE, seconds=1, repeats=1)
+    cell = Cell(SIZE, 1, "JSON", 64)
+    results = comparison.compare([US], [cell], seconds=1, repeats=1)
     rate = results[cell][US]
     assert rate.per_second > 0
     assert rate.failures == 0
-    assert f"| 1, JSON, 64 | {rate.per_second:,.0f} (" in comparison.report(results, SIZE)
-    assert f"{rate.per_second:,.0f}" in ElementTree.fromstring(chart.draw(results, SIZE)).itertext()
+    assert f"| 24×40, 1, JSON, 64 | {rate.per_second:,.0f} (" in comparison.report(results)
+    assert f"{rate.per_second:,.0f}" in ElementTree.fromstring(chart.draw(results)).itertext()
 
 
 def test_a_wrong_answer_stops_the_run(served):
