@@ -26,7 +26,7 @@ from gatedffn_kernels import arrays
 from gatedffn_kernels.arrays import Array, to_array, to_tensor
 from gatedffn_kernels.cpu.compiler import compile_entry, inlined, record_type
 from gatedffn_kernels.cpu.dtypes import BFLOAT16, FLOAT16, FLOAT32, SIZES
-from gatedffn_kernels.cpu.machine import BFLOAT16_DOT, LANES, LINE, PANEL, TILE_ROWS
+from gatedffn_kernels.cpu.machine import BFLOAT16_DOT, LANES, LINE, PAIRS_PANELS, PANEL, TILE_ROWS
 from gatedffn_kernels.cpu.matrices import Matrix, address_of, ceil_div, load, stack, store
 from gatedffn_kernels.cpu.microkernel import DOT, multiply_tile
 from gatedffn_kernels.cpu.packing import BIAS, LINEAR, SCALE, Layer, block_address, describe, even, pack, pack_block
@@ -103,7 +103,8 @@ class Job(NamedTuple):
     """One layer on one chunk of rows."""
 
     tasks: int
-    bands: int  # a task takes one strip, and one of this many parts of the rows
+    span: int  # a task takes this many strips,
+    bands: int  # and one of this many parts of the rows
     layer: Layer
     method: int
     rows: int
@@ -162,19 +163,29 @@ def _job(layer: Layer, method: int, rows: int, x: Matrix, y: Matrix, copy: Matri
     """Each band reads all the weights, so the rows are cut only when the strips are too few to share out evenly."""
     strips = ceil_div(layer.columns, PANEL)
     bands = max(1, min(threads, rows // (2 * TILE_ROWS))) if strips < 8 * threads and layer.panels else 1
-    return Job(bands * strips, bands, layer, method, rows, x, y, copy)
+    span = 2 // layer.sides if PAIRS_PANELS and rows == 1 else 1
+    return Job(bands * ceil_div(strips, span), span, bands, layer, method, rows, x, y, copy)
 
 
 @parallel
 def _compute_strips(task: int, job: Job) -> None:
     layer = job.layer
-    band, strip = divmod(task, job.tasks // job.bands)
+    band, group = divmod(task, job.tasks // job.bands)
     top, bottom = job.rows * band // job.bands, job.rows * (band + 1) // job.bands
-    rows, column = bottom - top, strip * PANEL
-    sums = Matrix(stack(SUMS_BYTES), ROW_BYTES, PANEL, FLOAT32)  # [sides × rows, PANEL]
-    for side in range(layer.sides):
-        _multiply(job, top, rows, strip * layer.sides + side, sums.address + side * rows * ROW_BYTES)
+    rows, first = bottom - top, group * job.span
+    strips = min(job.span, ceil_div(layer.columns, PANEL) - first)
+    panels, sums = strips * layer.sides, stack(SUMS_BYTES)  # [panels × rows, PANEL]
+    paired = PAIRS_PANELS and rows == 1 and panels == 2 and layer.panels != 0
+    for panel in range(1 if paired else panels):
+        _multiply(job, top, rows, first * layer.sides + panel, paired, sums + panel * rows * ROW_BYTES)
+    for strip in range(strips):
+        _finish(job, top, rows, (first + strip) * PANEL, sums + strip * layer.sides * rows * ROW_BYTES)
 
+
+@inlined
+def _finish(job: Job, top: int, rows: int, column: int, address: int) -> None:
+    """From a strip's sums [sides × rows, PANEL] to its outputs."""
+    layer, sums = job.layer, Matrix(address, ROW_BYTES, PANEL, FLOAT32)
     constants = Matrix(layer.constants, 4 * layer.columns, layer.columns, FLOAT32)
     scale, bias = load(constants, SCALE, column), load(constants, BIAS, column)
     last = 2 * (layer.sides - 1)
@@ -195,13 +206,14 @@ _activate = applier(VALUES)
 
 
 @inlined
-def _multiply(job: Job, top: int, rows: int, panel: int, sums: int) -> None:
-    """sums [rows, PANEL] = x[top : top + rows]·panel"""
+def _multiply(job: Job, top: int, rows: int, panel: int, paired: bool, sums: int) -> None:
+    """sums [rows, PANEL] = x[top : top + rows]·panel; and if `paired`, the same for the next panel."""
     layer, x = job.layer, job.x
     tiles = ceil_div(rows, TILE_ROWS)
     height, taller = divmod(rows, tiles)  # 13 rows go as 5 + 4 + 4, since a tile of 1 would idle
     blocks = ceil_div(layer.depth * PANEL * SIZES[layer.dtype], BLOCK_BYTES)
     block_depth = 2 * LANES * ceil_div(layer.depth, 2 * LANES * blocks)  # nearly equal, in whole squares for packing
+    apart = block_address(layer, 1, 0) - block_address(layer, 0, 0) if paired else 0
     for k in range(0, layer.depth, block_depth):
         depth = min(block_depth, even(layer.depth) - k)
         if layer.panels:
@@ -214,5 +226,5 @@ def _multiply(job: Job, top: int, rows: int, panel: int, sums: int) -> None:
         for tile in range(tiles):
             row, tile_rows = tile * height + min(tile, taller), height + (tile < taller)
             x_tile, tile_sums = x.address + (top + row) * x.stride + k * SIZES[x.dtype], sums + row * ROW_BYTES
-            multiply_tile(job.method, tile_rows, x_tile, x.stride, block, depth, tile_sums, k > 0, ahead, tiles)
+            multiply_tile(job.method, tile_rows, x_tile, x.stride, block, apart, depth, tile_sums, k > 0, ahead, tiles)
             ahead += share

@@ -18,3 +18,6 @@ FLOAT16_CONVERSIONS = _has("f16c") or _has("neon")  # without them LLVM would ca
 TILE_ROWS = 6
 TILE_REGISTERS = 4 if _has("avx512f") or _has("neon") else 2
 PANEL = TILE_REGISTERS * LANES  # columns
+
+# One row by one narrow panel has so few sums that each multiply-add waits for the last. It then takes two panels.
+PAIRS_PANELS = TILE_REGISTERS < 4

@@ -32,6 +32,7 @@ from gatedffn_kernels.cpu.machine import BFLOAT16_DOT, LANES, LINE, PANEL, TILE_
 # A method is the dtype of the weights, with x in float32; or this, with both in bfloat16.
 DOT = len(DTYPES)
 METHODS = range(DOT + BFLOAT16_DOT)
+SHAPES = ((1, 2), *((rows, 1) for rows in range(1, TILE_ROWS + 1)))  # rows and panels
 
 REGISTER, PAIRS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
@@ -54,6 +55,7 @@ def multiply_tile(
     x: Any,
     x_stride: Any,
     weights: Any,
+    apart: Any,
     depth: Any,
     sums: Any,
     accumulate: Any,
@@ -62,45 +64,49 @@ def multiply_tile(
 ) -> tuple[Any, Any]:
     """sums [rows, PANEL] = x [rows, depth]·weights [depth, PANEL], added to what they held if `accumulate`.
 
+    A lone row may take a second panel, `apart` bytes after the first, for sums [2, PANEL].
     Meanwhile it prefetches from `ahead` on: its share of a block of that size, which so many `tiles` fetch together.
     """
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> None:
         method, rows, *rest = arguments
 
-        def run(method: int, rows: int) -> None:
-            builder.call(_define_tile(builder.module, method, rows), rest)
+        def run(method: int, shape: tuple[int, int]) -> None:
+            builder.call(_define_tile(builder.module, method, *shape), rest)
 
-        index = builder.add(builder.mul(method, I64(TILE_ROWS)), builder.sub(rows, I64(1)))
-        switch(builder, index, [partial(run, *each) for each in product(METHODS, range(1, TILE_ROWS + 1))])
+        shape = builder.select(builder.icmp_signed("!=", rest[3], I64(0)), I64(0), rows)
+        index = builder.add(builder.mul(method, I64(len(SHAPES))), shape)
+        switch(builder, index, [partial(run, *each) for each in product(METHODS, SHAPES)])
 
-    return types.none(*[types.int64] * 10), emit
+    return types.none(*[types.int64] * 11), emit
 
 
-def _define_tile(module: ir.Module, method: int, rows: int) -> ir.Function:
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 8), f"tile_{method}_{rows}")
+def _define_tile(module: ir.Module, method: int, rows: int, panels: int) -> ir.Function:
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 9), f"tile_{method}_{rows}_{panels}")
     function.linkage = "internal"
     function.attributes.add("noinline")  # so that each has the registers to itself
     builder = ir.IRBuilder(function.append_basic_block())
-    x, x_stride, weights, depth, sums, accumulate, ahead, tiles = function.args
+    x, x_stride, weights, apart, depth, sums, accumulate, ahead, tiles = function.args
     x, weights, sums, ahead = (builder.inttoptr(each, POINTER) for each in (x, weights, sums, ahead))
     step_bytes = 2 * PANEL * SIZES[BFLOAT16 if method == DOT else method]
     lines = max(1, step_bytes // LINE)
     pace = builder.add(builder.udiv(I64(step_bytes // lines - 1), tiles), I64(1))  # bytes between prefetches
     x_rows = [offset(builder, x, row, x_stride) for row in range(rows)]
-    tile = [[cgutils.alloca_once_value(builder, constant(REGISTER, 0)) for _ in range(TILE_REGISTERS)] for _ in x_rows]
+    zero = partial(cgutils.alloca_once_value, builder, constant(REGISTER, 0))
+    tile = [[zero() for _ in range(TILE_REGISTERS)] for _ in range(panels * rows)]
 
     with cgutils.for_range(builder, builder.lshr(depth, I64(1))) as step:
-        for line in range(lines):
-            prefetch(
-                builder, offset(builder, offset(builder, ahead, line, pace), step.index, builder.mul(pace, I64(lines)))
-            )
-        for k, panel_row in enumerate(_panel_rows(builder, method, offset(builder, weights, step.index, step_bytes))):
-            for x_row, totals in zip(x_rows, tile, strict=True):
-                x_at = offset(builder, offset(builder, x_row, step.index, 4 if method == DOT else 8), k, 4)
-                value = broadcast(builder, builder.load(x_at, typ=F32, align=2), LANES)
-                for total, weight in zip(totals, panel_row, strict=True):
-                    builder.store(_multiply_add(builder, method, value, weight, builder.load(total)), total)
+        for panel in range(panels):
+            fetch_at = offset(builder, offset(builder, ahead, panel, apart), step.index, builder.mul(pace, I64(lines)))
+            for line in range(lines):
+                prefetch(builder, offset(builder, fetch_at, line, pace))
+            weights_at = offset(builder, offset(builder, weights, panel, apart), step.index, step_bytes)
+            for k, panel_row in enumerate(_panel_rows(builder, method, weights_at)):
+                for x_row, totals in zip(x_rows, tile[panel * rows :], strict=False):
+                    x_at = offset(builder, offset(builder, x_row, step.index, 4 if method == DOT else 8), k, 4)
+                    value = broadcast(builder, builder.load(x_at, typ=F32, align=2), LANES)
+                    for total, weight in zip(totals, panel_row, strict=True):
+                        builder.store(_multiply_add(builder, method, value, weight, builder.load(total)), total)
 
     places = [(total, offset(builder, sums, index, 4 * LANES)) for index, total in enumerate(chain(*tile))]
     with builder.if_then(builder.icmp_signed("!=", accumulate, I64(0))):
