@@ -1,5 +1,6 @@
 """The table of activations, and the names that they go by."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -11,6 +12,8 @@ from gatedffn_kernels import formulas as f
 from gatedffn_kernels.errors import InputError, UnknownNameError
 
 Formula = Callable[[Tensor, Tensor], Tensor]
+
+NO_PARAMETER = torch.zeros((), dtype=torch.float64, device="cpu")
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Activation:
             if wanted is None or name != wanted.name:
                 raise InputError(f"{name} was given, but {self.name} takes {wanted.name if wanted else 'no parameter'}")
         if wanted is None:
-            return torch.zeros((), dtype=torch.float64)
+            return NO_PARAMETER
         value = given.get(wanted.name, wanted.default)
         if value is None:
             raise InputError(f"{self.name} needs {wanted.name}: one value, or one per entry of the last axis")
@@ -47,7 +50,7 @@ class Activation:
         if p.shape not in ((), (1,)) and not (wanted.per_channel and p.shape == (channels,)):
             allowed = f"one value or {channels}" if wanted.per_channel else "one value"
             raise InputError(f"{wanted.name} has shape {list(p.shape)}, but {self.name} takes {allowed}")
-        if not p.is_meta and not p.isfinite().all():
+        if not p.is_meta and not (p.isfinite().all() if p.ndim else math.isfinite(p)):
             raise InputError(f"{wanted.name} holds NaN or an infinity, but must be finite")
         return p
 

@@ -79,7 +79,11 @@ def _apply(formula: Formula, x: Tensor, p: Tensor, factors: Sequence[Tensor | No
     if x.numel() == 0:
         return torch.empty_like(x)
     operands = [each for each in (x, *factors) if each is not None]
-    dtype = reduce(torch.promote_types, (each.dtype for each in operands))
-    first, *rest = (each.detach().to(dtype).contiguous() for each in operands)
+    dtype = reduce(torch.promote_types, {each.dtype for each in operands})
+    first, *rest = [_as(dtype, each.detach() if each.requires_grad else each).contiguous() for each in operands]
     backend = backends.load(backends.choose(choice, x.device, dtype))
-    return backend.elementwise(formula, first, p, rest).to(x.dtype)
+    return _as(x.dtype, backend.elementwise(formula, first, p, rest))
+
+
+def _as(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)  # even an idle `to` takes as long as 10⁴ elements
