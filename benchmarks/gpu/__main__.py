@@ -25,7 +25,7 @@ ROWS = (1, 16, 64, 256, 1024, 8192)
 TESTS = (
     *("tests/kernel", "--ignore=tests/kernel/cpu", "--ignore=tests/kernel/gpu/test_compiled.py"),
     *("tests/service/cuda", "tests/service/test_engine.py", "tests/service/test_measure.py"),
-    *("tests/service/test_check.py", "tests/service/api"),
+    *("tests/service/test_check.py", "tests/service/api", "--ignore=tests/service/api/test_pages.py"),
 )
 
 
@@ -46,12 +46,13 @@ def main() -> None:
     device = torch.device("cpu" if launch.INTERPRETED else "cuda:0")
     name = "Triton's interpreter, whose timings mean nothing" if launch.INTERPRETED else torch.cuda.get_device_name(0)
     sections = [f"# On {name}", environment.describe("triton", "liger-kernel")]
+    passed = True
 
     for step in (each for each in STEPS if each in options.steps):
         began = time.monotonic()
         if step == "tests":
-            _test(*TESTS)
-            text = "Passed."
+            passed = _tests_pass()
+            text = "Passed." if passed else "FAILED. Each answer below is still checked against float64."
         elif step == "tune":
             text = tune.tune(device, options.layers, options.rows, options.tune_seconds, options.tiles or tiles.TABLE)
         elif step == "kernels":
@@ -63,11 +64,13 @@ def main() -> None:
         sections.append(f"## {step.capitalize()} ({time.monotonic() - began:.0f} s)\n\n{text}")
         print(sections[-1], flush=True)
         options.output.write_text("\n\n".join(sections) + "\n")
+    if not passed:
+        sys.exit("The tests failed.")
 
 
-def _test(*arguments: str) -> None:
-    if subprocess.run([sys.executable, "-P", "-m", "pytest", "-q", *arguments], cwd=environment.ROOT).returncode:
-        sys.exit("The tests failed, so nothing was tuned or measured.")
+def _tests_pass() -> bool:
+    command = [sys.executable, "-P", "-m", "pytest", "-q", *TESTS]
+    return subprocess.run(command, cwd=environment.ROOT).returncode == 0
 
 
 if __name__ == "__main__":

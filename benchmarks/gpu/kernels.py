@@ -77,6 +77,7 @@ def _peers(weights: Weights) -> dict[str, Callable[[Tensor], Tensor]]:
     eager = TorchFFN(weights, torch.bfloat16)
     w_gate, w_up, w_down = eager.gate[0], eager.up[0], eager.down[0]
     w_both = torch.cat([w_gate, w_up])
+    p = weights.parameter.float()  # or the peer would pay for a second kernel, to cast it
 
     def around(silu_times: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         return lambda x: F.linear(silu_times(F.linear(x, w_gate), F.linear(x, w_up)), w_down)
@@ -88,7 +89,7 @@ def _peers(weights: Weights) -> dict[str, Callable[[Tensor], Tensor]]:
 
     peers = {
         EAGER: eager,
-        "cuBLAS + one kernel": around(lambda gate, up: gpu.elementwise(SILU.value, gate, weights.parameter, [up])),
+        "cuBLAS + one kernel": around(lambda gate, up: gpu.elementwise(SILU.value, gate, p, [up])),
         "torch.compile": torch.compile(merged, dynamic=False, backend="inductor" if w_up.is_cuda else "eager"),
     }
     if w_up.is_cuda and find_spec("liger_kernel"):

@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import torch
+from triton.compiler import CompiledKernel
 
 from benchmarks.layers import Layer
 from benchmarks.timing import table
@@ -17,7 +18,8 @@ from gatedffn.measure import stopwatch
 from gatedffn.probe import Probe, summary
 from gatedffn_kernels import Weights
 from gatedffn_kernels.arrays import to_array, to_tensor
-from gatedffn_kernels.gpu import FFN
+from gatedffn_kernels.gpu import FFN, launch
+from gatedffn_kernels.gpu.matmul import project
 from gatedffn_kernels.gpu.tiles import Gpu, Tile, gpu_of, read_table
 
 NOISE = 1.02  # a tile gives way only to one that is faster by more than this factor
@@ -52,8 +54,6 @@ class Trial:
 
 def neighbours(tile: Tile) -> Iterator[dict[str, int]]:
     """Changes of one field, or of two that go together."""
-    if tile.product == "direct":
-        yield {"cublas": not tile.cublas}
     if tile.arch >= 90:
         yield {"tma": not tile.tma}
     yield {"stages": tile.stages + 1}
@@ -65,6 +65,9 @@ def neighbours(tile: Tile) -> Iterator[dict[str, int]]:
         yield {"depth": tile.depth // 2, "stages": tile.stages + 2}
     yield {"columns": 128, "warps": 8} if tile.columns == 64 else {"columns": 64, "warps": 4}
     yield {"persistent": not tile.persistent}
+    if tile.product == "direct":  # last, so that cuBLAS is set against the best tile
+        yield {"cublas_up": not tile.cublas_up}
+        yield {"cublas_down": not tile.cublas_down}
 
 
 def tune(device: torch.device, sizes: Sequence[str], row_counts: Sequence[int], seconds: float, path: Path) -> str:
@@ -95,9 +98,12 @@ def tune(device: torch.device, sizes: Sequence[str], row_counts: Sequence[int], 
             changed = replace(tile, **change)
             candidate = replace(gpu, tiles=tuple(changed if each == tile else each for each in gpu.tiles))
             try:
+                known = set(_loaded_kernels())
                 if changed.product == "pieces":
                     widest.calls(replace(gpu, tiles=(changed,)), [1])
                 found = time_on(candidate, cells)
+                if any(kernel.n_spills for kernel in _loaded_kernels() if kernel not in known):
+                    raise RuntimeError("it spills registers")
             except Exception as error:  # too large for the GPU, or wrong
                 print(f"{_line(changed)}: {summary(error)}", file=sys.stderr)
                 continue
@@ -107,6 +113,12 @@ def tune(device: torch.device, sizes: Sequence[str], row_counts: Sequence[int], 
     _write(gpu.tiles, path)
     gpu_of.cache_clear()
     return table(("tile", "tuned", "gain"), lines)
+
+
+def _loaded_kernels() -> list[CompiledKernel]:
+    """Triton counts a kernel's spills as it loads it. The interpreter has no kernels."""
+    caches = [] if launch.INTERPRETED else project.device_caches.values()
+    return [kernel for cache, *_ in caches for kernel in cache.values() if hasattr(kernel, "n_spills")]
 
 
 def _line(tile: Tile) -> str:

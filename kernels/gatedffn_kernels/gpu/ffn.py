@@ -1,4 +1,4 @@
-"""One block as two launches of the projection kernel."""
+"""One block as two steps, each a launch of the projection kernel or a cuBLAS product."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from gatedffn_kernels.gpu import launch
 from gatedffn_kernels.gpu.formulas import jitted
-from gatedffn_kernels.gpu.matmul import add_splits, project
+from gatedffn_kernels.gpu.matmul import activate_product, add_splits, project
 from gatedffn_kernels.gpu.packing import Packed, padded
 from gatedffn_kernels.gpu.tiles import Gpu, Tile, gpu_of, product_of
 from gatedffn_kernels.weights import Weights
@@ -17,13 +17,14 @@ from gatedffn_kernels.weights import Weights
 # Batches are planned by their row count rounded up to one of these, so the plans are few and known in advance.
 ROW_CLASSES = tuple(2**power for power in range(4, 14))
 ADD_BLOCK = 512
+ACTIVATE_BLOCK = 1024
 REGISTERS = 65536  # of a multiprocessor
 
 
 @dataclass(frozen=True)
 class Plan:
-    up: Tile
-    down: Tile | None  # None: cuBLAS
+    up: Tile | None  # None: cuBLAS
+    down: Tile | None
     splits: int  # of the down projection's depth
 
 
@@ -37,6 +38,7 @@ class FFN:
         self.down = Packed.of(weights.down)
         self.parameter = padded(weights.parameter.float().expand(self.outline.d_ff)).contiguous()
         self.nbytes = self.up.nbytes + self.down.nbytes + self.parameter.nbytes
+        self._activation = jitted(self.outline.activation.value)
         self._plans: dict[torch.dtype, dict[int, Plan]] = {}
 
     def __call__(self, x: Tensor, hidden: bool) -> tuple[Tensor, ...]:
@@ -48,26 +50,35 @@ class FFN:
             return (y, _trimmed(h, self.outline.d_ff).to(x.dtype)) if hidden else (y,)
 
     def plan(self, rows: int, dtype: torch.dtype) -> Plan:
+        """A step with a bias is never cuBLAS's, which would round the bias to 16 bits."""
         product = product_of(dtype, self.outline.dtype)
         up, _ = self.gpu.choose(product, rows, self.up.columns, self.up.depth, may_split=False)
         down, splits = self.gpu.choose(product, rows, self.down.columns, self.down.depth, may_split=True)
-        if down.cublas and self.down.bias is None:  # cuBLAS would round a bias to 16 bits
-            return Plan(up, None, 1)
-        return Plan(up, down, splits)
+        return Plan(
+            None if up.cublas_up and self.up.bias is None else up,
+            None if down.cublas_down and self.down.bias is None else down,
+            splits,
+        )
 
     def project_up(self, x: Tensor, plan: Plan, warmup: bool = False) -> Tensor:
         """Padded x → padded f(x·w_gate + b_gate) ⊙ (x·w_up + b_up)"""
-        dtype = torch.float32 if plan.up.product == "pieces" else x.dtype  # 16 bits only if the next product needs them
-        h = x.new_empty(len(x), self.down.depth, dtype=dtype)
-        self._project(h, x, self.up, plan.up, 1, warmup)
+        rows, width = len(x), self.down.depth
+        is_wide = plan.up and plan.up.product == "pieces"  # 16 bits only if the next product needs them
+        h = x.new_empty(rows, width, dtype=torch.float32 if is_wide else x.dtype)
+        if plan.up is None:
+            arguments = (h, _cublas(x, self.up), self.parameter, width, self._activation, self.outline.gated)
+            grid = (rows, triton.cdiv(width, ACTIVATE_BLOCK))
+            activate_product.run(*arguments, ACTIVATE_BLOCK, grid=grid, warmup=warmup)
+        else:
+            self._project(h, x, self.up, plan.up, 1, warmup)
         return h
 
     def project_down(self, h: Tensor, plan: Plan, dtype: torch.dtype, warmup: bool = False) -> Tensor:
         """Padded h → padded h·w_down + b_down"""
-        y = h.new_empty(len(h), self.down.columns, dtype=dtype)
         if plan.down is None:
-            torch.mm(h, self.down.weight.T, out=y)  # `out` keeps autocast from changing the dtype
-        elif plan.splits == 1:
+            return _cublas(h, self.down)
+        y = h.new_empty(len(h), self.down.columns, dtype=dtype)
+        if plan.splits == 1:
             self._project(y, h, self.down, plan.down, 1, warmup)
         else:
             partial = h.new_empty(plan.splits, *y.shape, dtype=torch.float32)
@@ -77,15 +88,16 @@ class FFN:
         return y
 
     def _prepare(self, dtype: torch.dtype) -> dict[int, Plan]:
-        """A dtype's first call compiles for every row count, so that no later call has to."""
+        """A dtype's first call compiles for every row count, so that no later call has to.
+
+        cuBLAS's steps really run, on one row, because it cannot start up inside a caller's capture.
+        """
         plans = {rows: self.plan(rows, dtype) for rows in ROW_CLASSES}
         x = self.up.weight.new_empty(1, self.up.depth, dtype=dtype)
 
         def dry_runs() -> None:
             for plan in set(plans.values()):
-                h = self.project_up(x, plan, warmup=True)
-                if plan.down:
-                    self.project_down(h, plan, dtype, warmup=True)
+                self.project_down(self.project_up(x, plan, warmup=True), plan, dtype, warmup=True)
 
         launch.compile_together(dry_runs)
         self._plans[dtype] = plans
@@ -93,26 +105,25 @@ class FFN:
 
     def _project(self, out: Tensor, x: Tensor, packed: Packed, tile: Tile, splits: int, warmup: bool) -> None:
         activated = packed is self.up
-        rows, columns, depth = len(x), packed.columns, packed.depth
-        programs = tile.count(rows, columns)
+        programs = tile.count(len(x), packed.columns)
         if tile.persistent:
             programs = min(programs, self.gpu.processors)
         project.run(
             out,
-            TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]) if tile.tma else x,
-            TensorDescriptor.from_tensor(packed.weight, [tile.columns, tile.depth]) if tile.tma else packed.weight,
+            _operand(x, tile.rows, tile),
+            _operand(packed.weight, tile.columns, tile),
             packed.scale,
             packed.bias,
             self.parameter if activated else None,
-            rows,
-            columns,
-            depth,
-            ACTIVATION=jitted(self.outline.activation.value) if activated else None,
+            M=len(x),
+            N=packed.columns,
+            K=packed.depth,
+            ACTIVATION=self._activation if activated else None,
             GATED=activated and self.outline.gated,
             PIECES=tile.product == "pieces",
-            ROWS=tile.rows,
-            COLUMNS=tile.columns,
-            DEPTH=tile.depth,
+            BLOCK_M=tile.rows,
+            BLOCK_N=tile.columns,
+            BLOCK_K=tile.depth,
             TMA=tile.tma,
             PERSISTENT=tile.persistent,
             num_warps=tile.warps,
@@ -121,6 +132,17 @@ class FFN:
             grid=(programs, splits),
             warmup=warmup,
         )
+
+
+def _operand(matrix: Tensor, height: int, tile: Tile) -> Tensor | TensorDescriptor:
+    """torch lets a contiguous matrix of one row have any stride, and TMA does not, so the stride is not torch's."""
+    if not tile.tma:
+        return matrix
+    return TensorDescriptor(matrix, list(matrix.shape), [matrix.shape[1], 1], [height, tile.depth])
+
+
+def _cublas(x: Tensor, packed: Packed) -> Tensor:
+    return torch.mm(x, packed.weight.T, out=x.new_empty(len(x), packed.columns))  # `out` keeps autocast away
 
 
 def _trimmed(tensor: Tensor, width: int) -> Tensor:

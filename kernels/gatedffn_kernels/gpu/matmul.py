@@ -1,12 +1,14 @@
-"""The projection kernel, which serves both halves of the block at every batch size.
+"""The projection kernel, which serves both halves of the block at every batch size, and its two small companions.
 
-    out[row, column] = finish(Σ_k x[row, k]·weight[column, k]·scale[column] + bias[column])
+    out[m, n] = finish(Σ_k x[m, k]·weight[n, k]·scale[n] + bias[n])
 
-For the first half `finish` is f(gate) ⊙ up, applied to the accumulator, so neither gate nor up reaches memory.
+M counts rows of x, N columns of the product, and K the depth. N and K are multiples of 64. For the first half `finish`
+is f(gate) ⊙ up, applied to the accumulator, so neither gate nor up reaches memory. For that, their columns are woven:
+WEAVE of the gate's, then the same WEAVE of up's, and so on.
 
-A program computes its tile transposed, as weight·xᵀ. The left operand of Hopper's and Blackwell's matrix instructions
-needs 64 rows and may come from registers, while the right one may be narrow. So 16 rows of x are enough to use them,
-and int8 weights are widened without a second trip through shared memory.
+It is a tiled GEMM with one twist: the accumulator is transposed, [BLOCK_N, BLOCK_M] = weight·xᵀ. The left operand of
+Hopper's and Blackwell's matrix instructions needs 64 rows and may come from registers, while the right one may be
+narrow. So 16 rows of x are enough to use them, and int8 weights are widened with no second trip through shared memory.
 """
 
 import triton
@@ -15,68 +17,169 @@ import triton.language as tl
 from gatedffn_kernels.gpu import packing
 
 WEAVE = tl.constexpr(packing.WEAVE)
-GROUP = tl.constexpr(8)  # row tiles that pass over the weights together, so that both operands stay in L2
+GROUP_M = tl.constexpr(8)  # tiles along M that pass over the weights together, so that both operands stay in L2
+EPILOGUE_M = tl.constexpr(64)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["M"])
 def project(
-    out: tl.tensor,  # [splits, rows, columns], or [rows, columns / 2] if GATED
-    x: tl.tensor,  # [rows, depth]; a descriptor if TMA
-    weight: tl.tensor,  # [columns, depth]; a descriptor if TMA
-    scale: tl.tensor,  # [columns] or None
-    bias: tl.tensor,  # [columns] or None
+    out: tl.tensor,  # [splits, M, N], or [M, N / 2] if GATED
+    x: tl.tensor,  # [M, K]; a descriptor if TMA
+    weight: tl.tensor,  # [N, K]; a descriptor if TMA
+    scale: tl.tensor,  # [N] or None
+    bias: tl.tensor,  # [N] or None
     p: tl.tensor,  # the activation's parameter for each column of out, or None
-    rows: tl.int32,
-    columns: tl.int32,
-    depth: tl.int32,
+    M: tl.int32,
+    N: tl.int32,
+    K: tl.int32,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
-    PIECES: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    PIECES: tl.constexpr,  # the operands do not fit one 16-bit dtype
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     TMA: tl.constexpr,
-    PERSISTENT: tl.constexpr,
+    PERSISTENT: tl.constexpr,  # there are fewer programs than tiles
 ) -> None:
-    """Axis 0 of the grid shares out the tiles. Axis 1 splits the depth, and each split writes its own partial sum."""
+    """Axis 0 of the grid shares out the tiles. Axis 1 splits K, and each split writes its own partial sum."""
     split = tl.program_id(1)
-    steps = tl.cdiv(tl.cdiv(depth, DEPTH), tl.num_programs(1))
+    steps = tl.cdiv(tl.cdiv(K, BLOCK_K), tl.num_programs(1))
     tl.assume(steps > 0)
-    row_tiles, column_tiles = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
+    tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
 
     # Flattened, a persistent program loads for its next tile while it finishes this one.
-    for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=PERSISTENT):
-        row, column = _corner(tile, row_tiles, column_tiles, ROWS, COLUMNS)
-        total = tl.zeros((COLUMNS, ROWS), tl.float32)
+    for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=PERSISTENT):
+        m, n = _corner(tile, tiles_m, tiles_n, BLOCK_M, BLOCK_N)
+        acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
         for step in range(steps):
-            k = (split * steps + step) * DEPTH
-            weight_tile = _load(weight, column, k, columns, depth, COLUMNS, DEPTH, TMA)
-            x_tile = _load(x, row, k, rows, depth, ROWS, DEPTH, TMA)
+            k = (split * steps + step) * BLOCK_K
+            weight_tile = _load(weight, n, k, N, K, BLOCK_N, BLOCK_K, TMA)
+            x_tile = _load(x, m, k, M, K, BLOCK_M, BLOCK_K, TMA)
             if PIECES:
-                total += _product_in_pieces(weight_tile, x_tile)
+                acc += _dot_in_pieces(weight_tile, x_tile)
             else:
-                total = tl.dot(weight_tile.to(x_tile.dtype), x_tile.T, total)
+                acc = tl.dot(weight_tile.to(x_tile.dtype), x_tile.T, acc)
 
-        at = column + tl.arange(0, COLUMNS)
-        if scale is not None:
-            total *= tl.load(scale + at, at < columns)[:, None]
-        if bias is not None:
-            total += tl.load(bias + at, (at < columns) & (split == 0), 0.0)[:, None]
+        # The epilogue takes a tall tile in parts, or the longer activations would spill.
+        parts = _cut(acc)
+        for i in tl.static_range(len(parts)):
+            _finish(out, parts[i], scale, bias, p, m + i * EPILOGUE_M, n, M, N, ACTIVATION, GATED)
 
-        width = columns
-        if GATED:
-            width = columns // 2
-            at = column // 2 + tl.arange(0, COLUMNS // 2)
-            total, up = _unweave(total, ROWS, COLUMNS)
-        if ACTIVATION is not None:
-            total = ACTIVATION(total, tl.load(p + at, at < width)[:, None])
-        if GATED:
-            total *= up
 
-        row_at = row + tl.arange(0, ROWS)
-        starts = out + (split.to(tl.int64) * rows + row_at) * width
-        inside = (row_at < rows)[None, :] & (at < width)[:, None]
-        tl.store(starts[None, :] + at[:, None], total.to(out.dtype.element_ty), inside)
+@triton.jit
+def _corner(
+    tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's first m and n, in grouped order."""
+    first = tile // (tiles_n * GROUP_M) * GROUP_M
+    height = tl.minimum(tiles_m - first, GROUP_M)
+    within = tile % (tiles_n * GROUP_M)
+    return (first + within % height) * BLOCK_M, within // height * BLOCK_N
+
+
+@triton.jit
+def _load(
+    matrix: tl.tensor,  # [height, K]
+    top: tl.tensor,
+    k: tl.tensor,
+    height: tl.tensor,
+    K: tl.tensor,
+    HEIGHT: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tl.tensor:
+    """matrix[top : top + HEIGHT, k : k + BLOCK_K], with zeros beyond its edges."""
+    if TMA:
+        tile = matrix.load([top, k])
+    else:
+        down, across = top + tl.arange(0, HEIGHT)[:, None], tl.arange(0, BLOCK_K)[None, :]
+        tile = tl.load(matrix + down.to(tl.int64) * K + across + k, (down < height) & (across < K - k), 0.0)
+    return tile
+
+
+@triton.jit
+def _dot_in_pieces(weight: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """weight·xᵀ to float32's accuracy and over its range, from bfloat16 products, the smallest first.
+
+    Tensor cores truncate as they accumulate, which over thousands of steps would cost digits. So this sum starts from
+    zero, and the caller adds it with a rounding add.
+    """
+    weights, xs = _pieces(weight), _pieces(x)
+    acc = tl.zeros((weight.shape[0], x.shape[0]), tl.float32)
+    for order in tl.static_range(2, -1, -1):  # weights[i]·xs[j] has order i + j; past 2 it is below float32's rounding
+        for i in tl.static_range(len(weights)):
+            if i <= order and order - i < len(xs):
+                acc = tl.dot(weights[i], xs[order - i].T, acc)
+    return acc
+
+
+@triton.jit
+def _pieces(value: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The bfloat16 tensors whose sum is exactly `value`, the largest first. Each holds 8 bits of its significand."""
+    high = value.to(tl.bfloat16)
+    if value.dtype == tl.float32:
+        rest = value - high.to(tl.float32)
+        middle = rest.to(tl.bfloat16)
+        pieces = high, middle, (rest - middle.to(tl.float32)).to(tl.bfloat16)
+    elif value.dtype == tl.float16:
+        pieces = high, (value.to(tl.float32) - high.to(tl.float32)).to(tl.bfloat16)  # type: ignore[assignment]
+    else:
+        pieces = (high,)  # type: ignore[assignment]
+    return pieces
+
+
+@triton.jit
+def _cut(acc: tl.tensor) -> tuple[tl.tensor, ...]:
+    """[columns, rows] → its runs of at most EPILOGUE_M rows, in order."""
+    if acc.shape[1] > EPILOGUE_M:
+        first, second = acc.reshape(acc.shape[0], 2, acc.shape[1] // 2).permute(0, 2, 1).split()
+        parts = _cut(first) + _cut(second)
+    else:
+        parts = (acc,)
+    return parts  # type: ignore[no-any-return]
+
+
+@triton.jit
+def _finish(
+    out: tl.tensor,
+    acc: tl.tensor,  # the product from column n and row m on, transposed
+    scale: tl.tensor,
+    bias: tl.tensor,
+    p: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+) -> None:
+    """The epilogue: scale, bias, f(gate) ⊙ up, and the store."""
+    split = tl.program_id(1)
+    rows, columns, width = m + tl.arange(0, acc.shape[1]), n + tl.arange(0, acc.shape[0]), N
+    if scale is not None:
+        acc *= tl.load(scale + columns, columns < N)[:, None]
+    if bias is not None:
+        acc += tl.load(bias + columns, (columns < N) & (split == 0), 0.0)[:, None]
+    if GATED:
+        acc, up = _unweave(acc)
+        columns, width = n // 2 + tl.arange(0, acc.shape[0]), N // 2
+    if ACTIVATION is not None:
+        acc = ACTIVATION(acc, tl.load(p + columns, columns < width)[:, None])
+    if GATED:
+        acc *= up
+
+    starts = out + (split.to(tl.int64) * M + rows) * width
+    inside = (rows < M)[None, :] & (columns < width)[:, None]
+    tl.store(starts[None, :] + columns[:, None], acc.to(out.dtype.element_ty), inside)
+
+
+@triton.jit
+def _unweave(acc: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """[2·columns, rows] → gate and up, each [columns, rows]. No value leaves its thread."""
+    COLUMNS: tl.constexpr = acc.shape[0] // 2
+    ROWS: tl.constexpr = acc.shape[1]
+    gate, up = acc.reshape(COLUMNS // WEAVE, 2, WEAVE, ROWS).permute(0, 2, 3, 1).split()
+    return gate.reshape(COLUMNS, ROWS), up.reshape(COLUMNS, ROWS)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -90,67 +193,22 @@ def add_splits(out: tl.tensor, partial: tl.tensor, size: tl.int64, splits: tl.in
 
 
 @triton.jit
-def _corner(
-    tile: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    first = tile // (column_tiles * GROUP) * GROUP
-    height = tl.minimum(row_tiles - first, GROUP)
-    within = tile % (column_tiles * GROUP)
-    return (first + within % height) * ROWS, within // height * COLUMNS
-
-
-@triton.jit
-def _load(
-    matrix: tl.tensor,
-    top: tl.tensor,
-    k: tl.tensor,
-    height: tl.tensor,
-    depth: tl.tensor,
-    HEIGHT: tl.constexpr,
-    DEPTH: tl.constexpr,
-    TMA: tl.constexpr,
-) -> tl.tensor:
-    """matrix[top : top + HEIGHT, k : k + DEPTH], with zeros beyond its edges."""
-    if TMA:
-        tile = matrix.load([top, k])
-    else:
-        down, across = top + tl.arange(0, HEIGHT)[:, None], tl.arange(0, DEPTH)[None, :]
-        tile = tl.load(matrix + down.to(tl.int64) * depth + across + k, (down < height) & (across < depth - k), 0.0)
-    return tile
-
-
-@triton.jit
-def _unweave(total: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    gate, up = total.reshape(COLUMNS // (2 * WEAVE), 2, WEAVE, ROWS).permute(0, 2, 3, 1).split()
-    return gate.reshape(COLUMNS // 2, ROWS), up.reshape(COLUMNS // 2, ROWS)
-
-
-@triton.jit
-def _product_in_pieces(weight: tl.tensor, x: tl.tensor) -> tl.tensor:
-    """weight·xᵀ to float32's accuracy and over its range, from bfloat16 products, the smallest first.
-
-    Tensor cores truncate as they accumulate, which over thousands of steps would cost digits. So this sum starts from
-    zero, and the caller adds it with a rounding add.
-    """
-    weights, xs = _pieces(weight), _pieces(x)
-    total = tl.zeros((weight.shape[0], x.shape[0]), tl.float32)
-    for order in tl.static_range(2, -1, -1):  # a product of a higher order is below float32's rounding
-        for i in tl.static_range(len(weights)):
-            if i <= order and order - i < len(xs):
-                total = tl.dot(weights[i], xs[order - i].T, total)
-    return total
-
-
-@triton.jit
-def _pieces(value: tl.tensor) -> tuple[tl.tensor, ...]:
-    """The bfloat16 tensors whose sum is exactly `value`. Each holds 8 bits of its significand."""
-    high = value.to(tl.bfloat16)
-    if value.dtype == tl.float32:
-        rest = value - high.to(tl.float32)
-        middle = rest.to(tl.bfloat16)
-        pieces = high, middle, (rest - middle.to(tl.float32)).to(tl.bfloat16)
-    elif value.dtype == tl.float16:
-        pieces = high, (value.to(tl.float32) - high.to(tl.float32)).to(tl.bfloat16)  # type: ignore[assignment]
-    else:
-        pieces = (high,)  # type: ignore[assignment]
-    return pieces
+def activate_product(
+    out: tl.tensor,  # [M, width]
+    product: tl.tensor,  # [M, width], or woven [M, 2·width] if GATED
+    p: tl.tensor,  # [width]
+    width: tl.int32,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """f(gate) ⊙ up of a product that cuBLAS has made. Axis 0 of the grid is the row, and axis 1 a block of columns."""
+    row = tl.program_id(0).to(tl.int64)
+    runs = (tl.program_id(1) * BLOCK + WEAVE * tl.arange(0, BLOCK // WEAVE))[:, None]  # the first column of each
+    columns, inside = runs + tl.arange(0, WEAVE)[None, :], runs < width
+    at = row * width + columns
+    source = product + (at + row * width + runs if GATED else at)
+    value = ACTIVATION(tl.load(source, inside).to(tl.float32), tl.load(p + columns, inside))
+    if GATED:
+        value *= tl.load(source + WEAVE, inside).to(tl.float32)
+    tl.store(out + at, value.to(out.dtype.element_ty), inside)

@@ -9,9 +9,7 @@ from torch import Tensor
 
 from gatedffn_kernels.weights import Projection
 
-ALIGNMENT = (
-    64  # every width is padded with zeros to a multiple of this, or loads could be neither wide nor asynchronous
-)
+ALIGNMENT = 64  # widths are padded with zeros to a multiple of this, so that loads can be wide and asynchronous
 WEAVE = 8  # a thread of a tensor-core product holds outputs 8 apart, so it gets a gate together with its up
 
 

@@ -32,7 +32,8 @@ class Tile:
     stages: int
     tma: bool  # loads go through descriptors, on sm_90 and later
     persistent: bool  # one program for each multiprocessor, which takes tile after tile
-    cublas: bool  # cuBLAS is faster for a down projection that would get this tile
+    cublas_up: bool  # cuBLAS and an activation kernel are faster for a first step that would get this tile
+    cublas_down: bool  # cuBLAS is faster for a down projection that would get it
 
     def count(self, rows: int, columns: int) -> int:
         return int(cdiv(rows, self.rows) * cdiv(columns, self.columns))

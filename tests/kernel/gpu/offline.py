@@ -12,7 +12,8 @@ import subprocess
 import sys
 import tempfile
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from itertools import product
 from types import SimpleNamespace
 
 import torch
@@ -22,7 +23,7 @@ from triton.backends.compiler import GPUTarget
 from gatedffn_kernels import ACTIVATIONS, Weights
 from gatedffn_kernels.gpu import FFN, elementwise, launch, warm_up
 from gatedffn_kernels.gpu.ffn import Plan
-from gatedffn_kernels.gpu.matmul import add_splits, project
+from gatedffn_kernels.gpu.matmul import activate_product, add_splits, project
 from gatedffn_kernels.gpu.pointwise import pointwise
 from gatedffn_kernels.gpu.tiles import Gpu, product_of, tiles_for
 
@@ -55,8 +56,8 @@ class IdleDriver:
         return lambda *_: setattr(self, "launched", metadata.hash)
 
 
-def block(dtype, activation="swiglu", d_model=64, d_ff=64, biases=False):
-    shapes = {"w_gate": (d_model, d_ff), "w_up": (d_model, d_ff), "w_down": (d_ff, d_model)}
+def block(dtype, activation="swiglu", d_model=64, d_ff=64, biases=False, gated=True):
+    shapes = {"w_up": (d_model, d_ff), "w_down": (d_ff, d_model)} | ({"w_gate": (d_model, d_ff)} if gated else {})
     if biases:
         shapes |= {"b_up": (d_ff,), "b_down": (d_model,)}
     tensors = {name: torch.ones(shape, dtype=BF16 if dtype == INT8 else dtype) for name, shape in shapes.items()}
@@ -65,7 +66,8 @@ def block(dtype, activation="swiglu", d_model=64, d_ff=64, biases=False):
 
 
 def compiled():
-    return [kernel for each in (project, add_splits, pointwise) for kernel in each.device_caches[0][0].values()]
+    functions = (project, add_splits, activate_product, pointwise)
+    return [kernel for each in functions for kernel in each.device_caches[0][0].values()]
 
 
 def describe(driver):
@@ -123,14 +125,19 @@ def report_variants(driver):
     for pair in OTHER_OPERANDS:
         found += describe_tile(driver, next(tile for tile in tiles if tile.product == product_of(*pair)), *pair)
     *_, largest = (tile for tile in tiles if tile.product == "direct")
-    for activation in ACTIVATIONS:
-        found += describe_tile(driver, largest, BF16, BF16, activation=activation.name, biases=True)
+    for activation, gated in product(ACTIVATIONS, (True, False)):
+        found += describe_tile(driver, largest, BF16, BF16, activation=activation.name, biases=True, gated=gated)
     return found
 
 
 def report_compilations(driver):
     ffn = FFN(block(BF16, d_model=130, d_ff=2000, biases=True), Gpu(tiles_for(driver.target.arch), 132))
+    tiles = tuple(replace(tile, cublas_up=True, cublas_down=True) for tile in ffn.gpu.tiles)
+    on_cublas = FFN(block(BF16), Gpu(tiles, 132))
+    on_cublas(torch.empty(1, 64, dtype=BF16), False)
     return {
+        "after cuBLAS": describe(driver),
+        "other row counts on cuBLAS": compiled_by(lambda: every_row_count(on_cublas)),
         "first call": compiled_by(lambda: ffn(torch.empty(1, 130, dtype=BF16), False)),
         "other row counts": compiled_by(lambda: every_row_count(ffn)),
         "warm-up": compiled_by(lambda: warm_up(torch.device("cpu"))),

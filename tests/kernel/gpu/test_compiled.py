@@ -17,8 +17,7 @@ SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120
 ARCHS = sorted({tile.arch for tile in read_table()} | {80, 89, 90, 100, 120})  # 120 has the tiles of an unknown GPU
 MATRIX_INSTRUCTION = {90: "wgmma.mma_async", 100: "tcgen05.mma"}
 TENSOR_MEMORY_COLUMNS = 512
-SWISH_SPILL_BYTES = 64  # its longer formula, on the largest tile, is a few registers short
-REPORTS = [(90, "compilations"), (90, "variants"), *((arch, "tiles") for arch in ARCHS)]
+REPORTS = [(90, "compilations"), (90, "variants"), (100, "variants"), *((arch, "tiles") for arch in ARCHS)]
 
 
 def compile_offline(arch, report):
@@ -44,7 +43,7 @@ def assert_fit(kernels, arch):
         which = f"{kernel['case']} with {kernel['tile']}"
         assert kernel["shared"] <= SHARED_KIB[arch] * 1024, which
         assert kernel["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, which
-        assert kernel["spilled"] <= (SWISH_SPILL_BYTES if "'swish'" in kernel["case"] else 0), which
+        assert kernel["spilled"] == 0, which
         assert uses(kernel, MATRIX_INSTRUCTION.get(arch, "mma.sync")), which
         assert uses(kernel, "cp.async.bulk.tensor" if kernel["tile"]["tma"] else "cp.async.cg"), which
         assert not any("tf32" in each for each in kernel["instructions"]), which
@@ -55,14 +54,23 @@ def test_every_tile_fits_without_spills_on_tensor_cores_with_asynchronous_loads(
     assert_fit(reports[arch, "tiles"].result(), arch)
 
 
-def test_so_does_every_activation_and_pair_of_dtypes(reports):
-    assert_fit(reports[90, "variants"].result(), 90)
+@pytest.mark.parametrize("arch", [90, 100])  # whose largest tiles leave the fewest registers
+def test_so_does_every_activation_and_pair_of_dtypes(arch, reports):
+    assert_fit(reports[arch, "variants"].result(), arch)
 
 
 def test_a_new_row_count_or_alignment_compiles_nothing(reports):
     found = reports[90, "compilations"].result()
     assert found["first call"] > 0
     assert found["other row counts"] == 0
+
+
+def test_the_kernel_after_cublas_is_compiled_ahead_and_moves_16_bytes_at_a_time(reports):
+    found = reports[90, "compilations"].result()
+    assert found["other row counts on cuBLAS"] == 0
+    assert found["after cuBLAS"]["spilled"] == 0
+    accesses = [each for each in found["after cuBLAS"]["instructions"] if each.startswith(("ld.global", "st.global"))]
+    assert accesses == ["ld.global.v4.b32", "st.global.v4.b32"]
 
 
 def test_warm_up_leaves_no_elementwise_kernel_to_compile(reports):

@@ -19,9 +19,10 @@ from support.maths import assert_rows_close, expected_ffn, random_rows, random_t
 
 DEVICE = torch.device("cpu" if launch.INTERPRETED else "cuda:0")
 # The interpreter runs every architecture's tiles. Warps and stages mean nothing to it.
-SHAPES = {replace(tile, arch=0, warps=4, stages=1, cublas=False) for tile in read_table()}
+SHAPES = {replace(tile, arch=0, warps=4, stages=1, cublas_up=False, cublas_down=False) for tile in read_table()}
 TILES = sorted(SHAPES, key=astuple) if launch.INTERPRETED else gpu_of(DEVICE).tiles
 DTYPES = {"direct": torch.bfloat16, "int8": torch.float16, "pieces": torch.float32}
+ALL_CUBLAS = Gpu(tuple(replace(tile, cublas_up=True, cublas_down=True) for tile in TILES), processors=2)
 
 interpreted = pytest.mark.skipif(not launch.INTERPRETED, reason="reaches into the interpreter")
 
@@ -52,15 +53,41 @@ def test_tiles_in_more_than_one_group_are_each_computed():
 
 
 @pytest.mark.parametrize("biases", [False, True])
-def test_cublas_takes_a_large_down_projection_unless_it_has_a_bias(biases):
-    tensors, x = random_tensors(20, 30, biases=biases, dtype=torch.float16), random_rows(600, 20).half()
-    *_, largest = (tile for tile in TILES if tile.product == "direct")
-    ffn = FFN(on_device(tensors), Gpu((replace(largest, cublas=True),), processors=2))
-    assert (ffn.plan(1024, x.dtype).down is None) != biases
+def test_cublas_takes_the_steps_that_the_table_gives_it_unless_they_have_a_bias(biases):
+    tensors, x = random_tensors(20, 30, biases=biases, dtype=torch.float16), random_rows(40, 20).half()
+    ffn = FFN(on_device(tensors), ALL_CUBLAS)
+    plan = ffn.plan(64, x.dtype)
+    assert (plan.up is None) == (plan.down is None) == (not biases)
     with torch.autocast(DEVICE.type, torch.bfloat16):
         (y,) = ffn(x.to(DEVICE), False)
     assert y.dtype == torch.float16
     assert_rows_close(y, expected_ffn(tensors, "silu", x)[0])
+
+
+@pytest.mark.parametrize("gated", [True, False], ids=["gated", "plain"])
+def test_a_product_from_cublas_is_activated_column_by_column(gated):
+    tensors, alpha = random_tensors(20, 1100, gated=gated, dtype=torch.bfloat16), random_rows(1100, seed=2)
+    x = random_rows(3, 20).bfloat16()
+    outputs = FFN(Weights.named(tensors, "prelu", alpha).to(DEVICE), ALL_CUBLAS)(x.to(DEVICE), True)
+    for got, expected in zip(outputs, expected_ffn(tensors, "prelu", x, alpha), strict=True):
+        assert_rows_close(got, expected)
+
+
+def test_cublas_starts_up_in_the_first_call_and_so_never_in_a_capture(monkeypatch):
+    smallest, *_, largest = (tile for tile in TILES if tile.product == "direct")
+    tiles = replace(smallest, cublas_up=False, cublas_down=False), replace(largest, cublas_down=True)
+    ffn, products = FFN(on_device(random_tensors(8, 8, dtype=torch.float16)), Gpu(tiles, 1)), []
+    monkeypatch.setattr(torch, "mm", lambda *_, out: products.append(out) or out)
+    ffn(torch.ones(1, 8, dtype=torch.float16, device=DEVICE), False)
+    assert products
+
+
+def test_tma_reads_a_lone_row_whatever_stride_torch_gave_it():
+    tile = next((tile for tile in TILES if tile.tma and tile.product == "int8"), None) or pytest.skip("needs TMA")
+    weights = on_device(random_tensors(64, 64, dtype=torch.bfloat16)).quantized()
+    x = random_rows(64, 1).bfloat16().to(DEVICE).T
+    assert (x.is_contiguous(), x.stride()) == (True, (1, 1))
+    assert_rows_close(FFN(weights, Gpu((tile,), 1))(x, False)[0], reference.ffn(weights, x)[0].cpu())
 
 
 def test_a_bias_on_one_of_gate_and_up_stays_with_it():
@@ -126,7 +153,7 @@ def test_rows_past_2_to_the_31_elements_are_reached():
     tensors, last = random_tensors(64, 64, gated=False, dtype=torch.bfloat16), random_rows(3, 64).bfloat16()
     x = torch.empty(2**25 + 3, 64, dtype=torch.bfloat16, device=DEVICE)
     x[-3:] = last
-    (y,) = FFN(on_device(tensors), Gpu((replace(tile, columns=64, cublas=False),), 1))(x, False)
+    (y,) = FFN(on_device(tensors), Gpu((replace(tile, columns=64, cublas_up=False, cublas_down=False),), 1))(x, False)
     assert_rows_close(y[-3:], expected_ffn(tensors, "silu", last)[0])
 
 

@@ -15,7 +15,7 @@ def test_each_ladder_starts_at_16_rows_and_rises(arch, product):
 
 
 def test_cublas_is_only_asked_for_what_it_can_multiply_and_descriptors_only_of_hopper_on():
-    assert all(tile.product == "direct" for tile in read_table() if tile.cublas)
+    assert all(tile.product == "direct" for tile in read_table() if tile.cublas_up or tile.cublas_down)
     assert all(tile.arch >= 90 for tile in read_table() if tile.tma)
 
 
