@@ -21,7 +21,10 @@ def briefly(monkeypatch):
 def run(capsys, engine, change=lambda module: module):
     load = engine.load
     engine.load = lambda block: change(load(block))
-    return check(find_blocks(SOURCES, (), None), engine), capsys.readouterr().out
+    try:
+        return check(find_blocks(SOURCES, (), None), engine), capsys.readouterr().out
+    finally:
+        del engine.load  # left in a cycle, its graphs might be destroyed during a later test's capture
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])

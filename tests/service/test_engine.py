@@ -56,7 +56,7 @@ def spoil(monkeypatch):
 
 def fail(error):
     def raiser(*_, **__):
-        raise error
+        raise type(error)(*error.args)  # a fresh one, or its traceback would keep graphs alive into later tests
 
     return raiser
 
@@ -128,6 +128,14 @@ def test_if_triton_cannot_compile_torch_serves_everything(gpu_engine, monkeypatc
     assert_serves(module)
 
 
+def test_if_nothing_can_be_captured_the_server_starts_without_graphs(gpu_engine, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", fail(RuntimeError("CUDA error: operation not supported")))
+    module = gpu_engine().load(block())
+    assert (module.backend, module.run.graphs) == ("triton", {})
+    assert module.fallback == "a CUDA graph failed: RuntimeError: CUDA error: operation not supported"
+    assert_serves(module)
+
+
 def test_a_wrong_activation_kernel_is_found_in_warm_up(gpu_engine, monkeypatch):
     monkeypatch.setattr(gpu, "elementwise", lambda formula, x, p, factors: x)
     with pytest.raises(SetupError, match="the kernel relu is wrong in float32"):
@@ -140,10 +148,20 @@ def test_weights_that_leave_float16s_range_are_no_fault_of_the_kernels(scale, gp
     assert gpu_engine("triton").load(block(tensors)).fallback is None
 
 
-def test_running_out_of_memory_fails_one_batch_or_one_load(gpu_engine, spoil):
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError(),
+        RuntimeError("CUDA error: out of memory"),
+        RuntimeError("Triton Error [CUDA]: out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ],
+    ids=["allocator", "driver", "Triton", "cuBLAS"],
+)
+def test_running_out_of_memory_fails_one_batch_or_one_load(error, gpu_engine, spoil):
     engine = gpu_engine()
     module = engine.load(block())
-    spoil(fail(torch.OutOfMemoryError()))
+    spoil(fail(error))
     with pytest.raises(UnavailableError, match="ran out of memory for this batch"):
         engine.guard(assert_serves, module, rows=300)
     with pytest.raises(SetupError, match="ran out of memory while loading layer"):
@@ -152,8 +170,9 @@ def test_running_out_of_memory_fails_one_batch_or_one_load(gpu_engine, spoil):
     engine.guard(assert_serves, module)
 
 
-def test_an_error_that_passes_is_not_a_failed_device(gpu_engine):
+def test_an_error_that_passes_is_not_a_failed_device_even_on_a_full_one(gpu_engine, monkeypatch):
     engine = gpu_engine()
+    monkeypatch.setattr(torch.Tensor, "item", fail(RuntimeError("CUDA error: out of memory")))
     with pytest.raises(RuntimeError, match="invalid argument"):
         engine.guard(fail(RuntimeError("CUDA error: invalid argument")))
     assert engine.failure is None

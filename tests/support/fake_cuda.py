@@ -37,15 +37,12 @@ class FakeCuda:
     def __init__(self, monkeypatch):
         self.here = Here()
         self.pinned = []
-        self.pools = []
         self.capturing = None
         self.replays = 0
-        self.on_replay = lambda graph: None  # for a test to inject a fault
         fakes = {
             "Stream": lambda device=None: Stream(),
             "CUDAGraph": lambda: Graph(self),
             "Event": lambda enable_timing: Event(),
-            "graph_pool_handle": self._new_pool,
             "current_stream": lambda device: Stream(),
             "synchronize": lambda: require(self.capturing is None, "the device is not synchronised during a capture"),
             "device": self._device,
@@ -65,10 +62,6 @@ class FakeCuda:
         if pin_memory:
             self.pinned.append(tensor.fill_(255))  # NaN in every dtype
         return tensor
-
-    def _new_pool(self):
-        self.pools.append(Pool())
-        return self.pools[-1]
 
     def _on_stream(self, run):
         def launch(*arguments, **options):
@@ -99,7 +92,7 @@ class FakeCuda:
     @contextmanager
     def _graph(self, graph, stream):
         with self._stream(stream):
-            graph.capture_begin(Pool(), "thread_local")
+            graph.capture_begin(None, "thread_local")
             yield
             graph.capture_end()
 
@@ -170,45 +163,55 @@ class Pool:
     def __init__(self):
         self.graphs = None  # how many are alive, from the first on
         self.capture_stream = self.replay_stream = None
+        self.is_recording = False
 
 
 class Graph:
     begin_signature = inspect.signature(torch.cuda.CUDAGraph.capture_begin)
 
     def __init__(self, cuda):
-        self.cuda, self.nodes, self.pool = cuda, [], None
+        self.cuda, self.nodes, self.memory = cuda, [], None
+        self.is_spoilt = False  # by a call that a capture does not permit
+
+    def pool(self):
+        require(not self.is_spoilt, "only a finished capture has a pool")
+        return self.memory
 
     def capture_begin(self, pool, capture_error_mode):
         self.begin_signature.bind(self, pool, capture_error_mode=capture_error_mode)
-        stream = self.cuda.here.stream
+        stream, pool = self.cuda.here.stream, pool or Pool()
+        if pool.is_recording:
+            raise RuntimeError("beginAllocateToPool: already recording to mempool_id")
         require(stream is not None, "the default stream cannot capture")
         require(not stream.has_run, "nothing runs on a capture stream")
         require(self.cuda.capturing is None, "one capture at a time")
         require(capture_error_mode == "thread_local", "a global capture forbids other threads to allocate")
         require(pool.graphs != 0, "a pool dies with its last graph")
         require(pool.capture_stream in (None, stream), "a pool's memory is reused only on one stream")
-        pool.graphs, pool.capture_stream = (pool.graphs or 0) + 1, stream
-        self.pool, self.cuda.capturing, stream.graph, stream.has_captured = pool, self, self, True
+        pool.graphs, pool.capture_stream, pool.is_recording = (pool.graphs or 0) + 1, stream, True
+        self.memory, self.cuda.capturing, stream.graph, stream.has_captured = pool, self, self, True
 
     def capture_end(self):
         require(self.cuda.here.stream.graph is self, "a capture ends on its own stream")
         self.cuda.capturing = self.cuda.here.stream.graph = None
+        if self.is_spoilt:
+            raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
+        self.memory.is_recording = False
 
     def replay(self):
         stream = self.cuda.here.stream
         require(self.cuda.capturing is None, "no graph is replayed during a capture")
-        require(self.pool.replay_stream in (None, stream), "graphs that share a pool run on one stream")
-        self.pool.replay_stream = stream
+        require(self.memory.replay_stream in (None, stream), "graphs that share a pool run on one stream")
+        self.memory.replay_stream = stream
         self.cuda.replays += 1
-        self.cuda.on_replay(self)
         if stream is None:
             run_all(self.nodes)
         else:
             stream.enqueue(partial(run_all, self.nodes))
 
     def __del__(self):
-        if self.pool:
-            self.pool.graphs -= 1
+        if self.memory:
+            self.memory.graphs -= 1
 
 
 class Event:

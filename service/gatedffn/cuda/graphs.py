@@ -47,8 +47,9 @@ class Graphs:
                 try:
                     runner.graphs[slot, dtype, rows] = self._capture(runner, slot, dtype, rows, probe)
                 except Exception as error:
-                    log.debug("the graph for %d rows of %s failed", rows, dtype, exc_info=True)
-                    failure = failure or f"a CUDA graph failed: {summary(error)}"
+                    if not failure:  # a spoilt capture's own error does not name the cause, but its traceback does
+                        log.warning("the graph for %d rows of %s failed", rows, dtype, exc_info=True)
+                        failure = f"a CUDA graph failed: {summary(error)}"
         return failure
 
     def _capture(self, runner: StagedRunner, slot: Slot, dtype: DType, rows: int, probe: Probe) -> torch.cuda.CUDAGraph:
@@ -75,17 +76,18 @@ class _Recorder:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-        self._pool = torch.cuda.graph_pool_handle()
-        torch.zeros(1, device=device)
-        self._anchor = self.record(lambda: torch.zeros(1, device=device))  # a pool is unusable after its last graph
+        self._first: torch.cuda.CUDAGraph | None = None  # it has the pool, which would die with its last graph
 
     def record(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
         """Unlike `torch.cuda.graph`, this neither stops the device nor empties its cache."""
+        first, self._first = self._first, None  # if the capture cannot be ended, torch refuses that pool ever after
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")  # other threads go on using the GPU
+            # thread_local: other threads go on using the GPU
+            graph.capture_begin(first.pool() if first else None, capture_error_mode="thread_local")
             try:
                 work()
             finally:
                 graph.capture_end()
+                self._first = first or graph
         return graph

@@ -158,6 +158,25 @@ def test_an_error_in_a_capture_ends_it_and_leaves_plain_launches(graphs, fake):
     check(runner, 3)
 
 
+def test_a_spoilt_capture_costs_one_graph_and_not_every_later_one(graphs, fake, caplog):
+    faults = [RuntimeError("operation not permitted when stream is capturing")]
+
+    def spoiling_once(kernel):
+        def run(x, hidden):
+            if fake.capturing and len(x) == 64 and faults:
+                fake.capturing.is_spoilt = True
+                raise faults.pop()
+            return kernel(x, hidden)
+
+        return run
+
+    runner, failure = load(graphs, wrap=spoiling_once)
+    assert "previous error during capture" in failure
+    assert "not permitted" in caplog.text
+    assert len(runner.graphs) == GRAPHS_EACH - 1
+    check(runner, 3)
+
+
 def test_a_batch_that_runs_out_of_memory_leaves_its_slot_idle_and_free(graphs, fake):
     runner, _ = load(graphs)
 

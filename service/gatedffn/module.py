@@ -1,0 +1,84 @@
+"""A block's weights made into something that answers NumPy rows, on any back end."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+import torch
+
+from gatedffn.codecs import Array
+from gatedffn.cuda import Ring, StagedRunner
+from gatedffn.probe import REQUEST_DTYPES
+from gatedffn_kernels import FusedFFN, Weights, backends, eager
+from gatedffn_kernels.arrays import to_array, to_tensor
+from gatedffn_kernels.backends import BackendName, Kernel
+from gatedffn_kernels.weights import Outline
+
+if TYPE_CHECKING:
+    from gatedffn_kernels import cpu
+
+Runner = Callable[[list[Array], bool], tuple[Array, ...]]
+"""(blocks of rows of one dtype, hidden) → (y,) or (y, hidden), with a row for each row of the blocks."""
+
+POSTED = "the posted FFN"
+INLINE_FLOPS = 50_000_000  # about 150 µs of one core
+WEIGHT_READ_ROWS = 4  # reading the weights once takes about as long as the arithmetic for this many rows
+
+
+@dataclass(frozen=True, eq=False)
+class Module:
+    name: str
+    outline: Outline
+    nbytes: int
+    backend: BackendName
+    run: Runner
+    inline_rows: int = 0  # the most rows that may run on the event loop
+    fallback: str | None = None  # why it is not served in the fastest way
+
+
+def resident_module(
+    name: str, weights: Weights, backend: BackendName, ring: Ring | None, fallback: str | None = None
+) -> Module:
+    """Packed and compiled. On a GPU its batches go through the ring."""
+    ffn = FusedFFN(weights, backend=backend)
+    kernel, outline = ffn.kernel, ffn.outline
+    if ffn.backend == "cpu":
+        return _on_cpu(name, outline, cast("cpu.FFN", kernel))
+    run: Runner = partial(_run_unstaged, kernel, weights.device)
+    if ring and ring.holds_a_row(outline):
+        run = StagedRunner(ring, kernel, outline)
+    for dtype in REQUEST_DTYPES:
+        run([np.zeros((1, outline.d_model), dtype)], False)
+    return Module(name, outline, kernel.nbytes, ffn.backend, run, fallback=fallback)
+
+
+def posted_module(weights: Weights, backend: BackendName, device: torch.device) -> Module:
+    """Weights that serve one request are not worth packing, nor on a GPU worth compiling for."""
+    if backend == "cpu":
+        from gatedffn_kernels import cpu
+
+        return _on_cpu(POSTED, weights.outline, cpu.FFN(weights, packed=False))
+
+    def run(parts: list[Array], hidden: bool) -> tuple[Array, ...]:
+        nonlocal weights
+        weights = weights.to(device)
+        return _run_unstaged(eager.FFN(weights, backends.load(backend).elementwise), device, parts, hidden)
+
+    return Module(POSTED, weights.outline, weights.nbytes, "torch", run)
+
+
+def _on_cpu(name: str, outline: Outline, kernel: "cpu.FFN") -> Module:
+    inline_rows = INLINE_FLOPS // outline.flops_per_row - WEIGHT_READ_ROWS
+    return Module(
+        name, outline, kernel.nbytes, "cpu", lambda parts, hidden: kernel.run(_join(parts), hidden), inline_rows
+    )
+
+
+def _run_unstaged(kernel: Kernel, device: torch.device, parts: list[Array], hidden: bool) -> tuple[Array, ...]:
+    return tuple(map(to_array, kernel(to_tensor(_join(parts)).to(device), hidden)))
+
+
+def _join(parts: list[Array]) -> Array:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
