@@ -1,6 +1,5 @@
 """The table of activations, and the names that they go by."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -13,6 +12,7 @@ from gatedffn_kernels.errors import InputError, UnknownNameError
 
 Formula = Callable[[Tensor, Tensor], Tensor]
 
+PARAMETERS = ("alpha", "beta")
 NO_PARAMETER = torch.zeros((), dtype=torch.float64, device="cpu")
 
 
@@ -36,7 +36,7 @@ class Activation:
 
     def bind(self, channels: int, alpha: Tensor | float | None, beta: Tensor | float | None) -> Tensor:
         """The formulas' `p`, in float64: one value, or one for each of the last axis's `channels`."""
-        given = {name: value for name, value in (("alpha", alpha), ("beta", beta)) if value is not None}
+        given = {name: value for name, value in zip(PARAMETERS, (alpha, beta), strict=True) if value is not None}
         wanted = self.parameter
         for name in given:
             if wanted is None or name != wanted.name:
@@ -50,8 +50,10 @@ class Activation:
         if p.shape not in ((), (1,)) and not (wanted.per_channel and p.shape == (channels,)):
             allowed = f"one value or {channels}" if wanted.per_channel else "one value"
             raise InputError(f"{wanted.name} has shape {list(p.shape)}, but {self.name} takes {allowed}")
-        if not p.is_meta and not (p.isfinite().all() if p.ndim else math.isfinite(p)):
-            raise InputError(f"{wanted.name} holds NaN or an infinity, but must be finite")
+        if not p.is_meta and not (
+            p.abs().le(f.LARGEST_FLOAT32).all() if p.ndim else abs(float(p)) <= f.LARGEST_FLOAT32
+        ):
+            raise InputError(f"{wanted.name} holds NaN or a number too large, but must be finite in float32")
         return p
 
 

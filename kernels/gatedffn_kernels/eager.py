@@ -8,14 +8,16 @@ from torch import Tensor
 from gatedffn_kernels.activations import Formula
 from gatedffn_kernels.weights import Projection, Weights
 
-CHUNK = 1 << 18  # elements at a time, to bound the dozen temporaries that a formula makes
+# Elements at a time, to bound the dozen temporaries that a formula makes. A GPU needs more to be worth a launch.
+CPU_CHUNK, GPU_CHUNK = 1 << 18, 1 << 23
 
 
 def elementwise(formula: Formula, x: Tensor, p: Tensor, factors: Sequence[Tensor]) -> Tensor:
     wide = torch.promote_types(x.dtype, torch.float32)
     p = p.to(x.device, wide)
     y = torch.empty_like(x)
-    chunks = (torch.split(each.view(-1, p.numel()), max(1, CHUNK // p.numel())) for each in (y, x, *factors))
+    rows = max(1, (CPU_CHUNK if x.is_cpu else GPU_CHUNK) // p.numel())
+    chunks = (torch.split(each.view(-1, p.numel()), rows) for each in (y, x, *factors))
     for y_chunk, x_chunk, *factor_chunks in zip(*chunks, strict=True):
         value = formula(x_chunk.to(wide), p)
         for factor in factor_chunks:
@@ -40,10 +42,9 @@ class FFN:
         w = self.weights
         wide = x.to(torch.float64 if torch.float64 in (x.dtype, w.up.weight.dtype) else torch.float32)
         up = _project(wide, w.up)  # [rows, d_ff]
-        if w.gate is None:
-            h = self.elementwise(w.activation.value, up, w.parameter, ())
-        else:
-            h = self.elementwise(w.activation.value, _project(wide, w.gate), w.parameter, (up,))
+        z, factors = (up, ()) if w.gate is None else (_project(wide, w.gate), (up,))
+        h = self.elementwise(w.activation.value, z, w.parameter, factors)
+        torch.where(z.isinf(), z, h, out=h)  # as `formulas.unless_overflowed`, but in float64 too
         y = _project(h, w.down).to(x.dtype)  # [rows, d_out]
         return (y, h.to(x.dtype)) if hidden else (y,)
 

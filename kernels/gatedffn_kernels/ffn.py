@@ -36,8 +36,10 @@ class FusedFFN(torch.nn.Module):
         given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
         if weights is None and activation is not None:
             weights = Weights.named(given, activation, alpha, beta)
-        elif weights is None or given or any(each is not None for each in (activation, alpha, beta)):
-            raise InputError("FusedFFN takes either named tensors and an activation, or one Weights")
+        elif not isinstance(weights, Weights) or given or any(each is not None for each in (activation, alpha, beta)):
+            raise InputError(
+                "FusedFFN takes tensors by name and an activation: FusedFFN(**mlp.state_dict(), activation='silu')"
+            )
         if quantize not in (None, "int8"):
             raise InputError(f"quantize is {quantize!r}, but must be 'int8' or None")
         if quantize:

@@ -18,6 +18,7 @@ SQRT_HALF = 0.7071067811865476
 NORMAL_PEAK = 0.3989422804014327  # 1/√(2π)
 GELU_SLOPE = 1.5957691216057308  # 2√(2/π)
 GELU_CUBIC = 0.044715
+LARGEST_FLOAT32 = 3.4028234663852886e38
 MISH_LINEAR = 21.0  # from here up, mish(x) is x and its slope is 1, to within float64's rounding
 
 
@@ -121,16 +122,20 @@ def swish_dp(x: Tensor, p: Tensor) -> Tensor:
 
 
 def mish(x: Tensor, p: Tensor) -> Tensor:
-    e = exp(where(x > MISH_LINEAR, MISH_LINEAR, x))
+    e = exp(x)
     n = e * (e + 2.0)  # tanh(ln(1 + e)) = n/(n + 2)
-    return times(x, n / (n + 2.0))
+    return where(x > MISH_LINEAR, x, times(x, n / (n + 2.0)))  # a GPU's n/n need not be exactly 1
 
 
 def mish_dx(x: Tensor, p: Tensor) -> Tensor:
-    capped = where(x > MISH_LINEAR, MISH_LINEAR, x)
-    e = exp(capped)
+    e = exp(x)
     n = e * (e + 2.0)
-    return (n + times(capped, 4.0 * e * (e + 1.0) / (n + 2.0))) / (n + 2.0)
+    return where(x > MISH_LINEAR, 1.0, (n + times(x, 4.0 * e * (e + 1.0) / (n + 2.0))) / (n + 2.0))
+
+
+def unless_overflowed(x: Tensor, activated: Tensor) -> Tensor:
+    """Inside an FFN, a sum x that overflowed may have any true value, which an activation's limit would hide."""
+    return where(absolute(x) > LARGEST_FLOAT32, x, activated)
 
 
 def erfc_float32(x: Tensor) -> Tensor:

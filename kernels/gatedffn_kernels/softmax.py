@@ -1,37 +1,36 @@
 """Softmax along one axis, and its gradient."""
 
 import math
-from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from gatedffn_kernels import backends
+from gatedffn_kernels.arrays import FLOATS
 from gatedffn_kernels.backends import BackendChoice
 from gatedffn_kernels.errors import InputError
 
 FORMULA = "exp(xᵢ)/Σⱼ exp(xⱼ) along axis"
-FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def softmax(x: Tensor, axis: int = -1, *, backend: BackendChoice = "auto") -> Tensor:
     """−∞ masks an entry, and a lone +∞ takes all the weight. A row with no limit (all −∞, two +∞, a NaN) is NaN."""
     check(x, axis)
-    if (fused := _fused(x, None, axis, backend)) is not None:
-        return fused
-    y = torch.softmax(x, axis)
+    if _is_fused(backend, x):
+        return _fused(axis, x)
+    y = torch.softmax(x.detach(), axis, dtype=torch.float64)  # a long sum in float32 drops its small terms
     if x.numel() and math.isnan(y.select(axis, 0).sum()):  # torch makes a whole row NaN, or none of it
         infinite = x == math.inf
         has_limit = (infinite.sum(axis, keepdim=True) == 1) & ~x.isnan().any(axis, keepdim=True)
         y = torch.where(has_limit, infinite.to(y.dtype), y)
-    return y
+    return y.to(x.dtype)
 
 
 def softmax_dx(x: Tensor, grad: Tensor, axis: int = -1, *, backend: BackendChoice = "auto") -> Tensor:
     """y ⊙ (grad − Σ grad ⊙ y)"""
     check(x, axis, grad)
-    if (fused := _fused(x, grad, axis, backend)) is not None:
-        return fused
+    if _is_fused(backend, x, grad):
+        return _fused(axis, x, grad)
     y = softmax(x.double(), axis)
     if x.numel() == 0:
         return torch.empty_like(x)
@@ -48,11 +47,15 @@ def check(x: Tensor, axis: int, grad: Tensor | None = None) -> None:
         raise InputError(f"grad has shape {list(grad.shape)}, but x has {list(x.shape)}")
 
 
-def _fused(x: Tensor, grad: Tensor | None, axis: int, backend: BackendChoice) -> Tensor | None:
-    """The CPU kernel's answer, where it serves: along the last axis, in float32 or narrower."""
-    if backend not in ("auto", "cpu") or axis not in (-1, x.ndim - 1) or x.numel() == 0:
-        return None
-    for each in (x,) if grad is None else (x, grad):
-        if not each.is_cpu or each.dtype not in FUSED_DTYPES:
-            return None
-    return cast(Tensor, cast(Any, backends.load("cpu")).softmax(x, grad))
+def _is_fused(backend: BackendChoice, x: Tensor, grad: Tensor | None = None) -> bool:
+    dtype = torch.promote_types(x.dtype, x.dtype if grad is None else grad.dtype)
+    return backends.choose(backend, x.device, dtype) == "cpu" and dtype in FLOATS and x.numel() > 0
+
+
+def _fused(axis: int, x: Tensor, grad: Tensor | None = None) -> Tensor:
+    """The CPU kernel works along the last axis."""
+    from gatedffn_kernels import cpu
+
+    if axis in (-1, x.ndim - 1):
+        return cpu.softmax(x, grad)
+    return cpu.softmax(x.movedim(axis, -1), None if grad is None else grad.movedim(axis, -1)).movedim(-1, axis)

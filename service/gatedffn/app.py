@@ -16,6 +16,7 @@ from gatedffn.errors import APIError, error_for, quote
 from gatedffn.service import Service
 
 ROUTERS = (ffn.router, activations.router, modules.router, health.router, oip.router, pages.router)
+ROUTES = tuple(route for router in ROUTERS for route in router.routes if isinstance(route, APIRoute))
 DESCRIPTION = """Transformer feed-forward blocks, resident on a device: y = [f(x·w_gate) ⊙ (x·w_up)]·w_down.
 
 A body is a set of named tensors, in JSON or safetensors. The answer comes in the request's encoding."""
@@ -64,19 +65,27 @@ class App(FastAPI):
     async def _refuse(self, request: Request, error: Exception) -> Response:
         headers = {}
         if isinstance(error, HTTPException):
-            headers = dict(error.headers or {})
+            hint = "/docs lists what there is"
+            if error.status_code == 405:
+                headers["allow"] = _allowed_methods(request.scope["path"])
+                hint = f"use {headers['allow']}"
             what = f"{request.method[:16]} {quote(request.scope['path'])}"
-            error = error_for(error.status_code)(f"there is no {what}; /docs lists what there is")
+            error = error_for(error.status_code)(f"there is no {what}; {hint}")
         answer = self.gate.refusal(request.scope, error)
         headers |= {name.decode(): value.decode() for name, value in answer.headers}
         return Response(b"".join(answer.pieces), answer.status, headers)
+
+
+def _allowed_methods(path: str) -> str:
+    methods = {method for route in ROUTES if route.path_regex.match(path) for method in route.methods or ()}
+    return ", ".join(sorted(methods)) or "GET"  # a static file
 
 
 @lru_cache(maxsize=256)
 def _route_with_body(method: str, path: str) -> tuple[APIRoute, tuple[str, ...]] | None:
     """The route, and the parameters in its path."""
     if method in ("POST", "PUT"):
-        for route in (route for router in ROUTERS for route in router.routes if isinstance(route, APIRoute)):
+        for route in ROUTES:
             if method in (route.methods or ()) and (match := route.path_regex.match(path)):
                 return route, match.groups()
     return None

@@ -21,7 +21,7 @@ from gatedffn.metrics import Metrics
 
 REST_SECONDS = 0.1
 
-Outputs = tuple[NDArray[Any], ...]
+Outputs = tuple[Any, ...]
 Run = Callable[[list[NDArray[Any]]], Outputs]
 
 
@@ -41,6 +41,11 @@ class Job:
     rows_taken: int = 0
     rows_done: int = 0
     gathered: Outputs = ()  # the outputs of a job that goes in slices
+
+    @classmethod
+    def whole(cls, function: Callable[[], object], is_quick: bool) -> "Job":
+        """Work that is not cut by rows. It counts as one, and its one output is what `function` returns."""
+        return cls(lambda _: (function(),), np.empty((1, 0)), inline_rows=int(is_quick))
 
 
 Batch = list[tuple[Job, int, int]]  # each job, with its first row and the row after its last
@@ -72,7 +77,7 @@ class Batcher:
         with self._lock:
             self._queues.setdefault(job.key, deque()).append(job)
             self.rows += len(job.x)
-            if self.rows > job.inline_rows or self._awake:
+            if self.rows > min(job.inline_rows, self.max_rows) or self._awake:
                 self._wake_a_lane()
             elif not self._dispatch_due:
                 self._dispatch_due = True

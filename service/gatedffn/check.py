@@ -3,15 +3,18 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+import psutil
 import torch
 
 from gatedffn.blocks import Block
-from gatedffn.engine import Engine, Module
+from gatedffn.engine import Engine
 from gatedffn.measure import Stopwatch, TorchFFN, stopwatch
+from gatedffn.module import Module
 from gatedffn.probe import REQUEST_DTYPES, Probe
 from gatedffn_kernels import FusedFFN, Weights
 from gatedffn_kernels.arrays import dtype_name, to_tensor
 
+BUSY_PERCENT = 20
 ROWS = (1, 16, 256, 4096)
 LINE = "{:>9} {:>5} {:>12} {:>8} {:>11} {:>11} {:>8} {:>9}  {}"
 HEADER = LINE.format("dtype", "rows", "error", "allowed", "µs", "torch µs", "speed-up", "of limit", "")
@@ -29,6 +32,8 @@ def check(blocks: Sequence[Block], engine: Engine) -> bool:
     watch, passed = stopwatch(engine.device), True
     device = torch.cuda.get_device_name(engine.device) if engine.device.type == "cuda" else "the CPU"
     print(f"On {device}, with torch {torch.__version__}.")
+    if (busy := psutil.cpu_percent(interval=0.2)) > BUSY_PERCENT:
+        print(f"Other work keeps the CPUs {busy:.0f}% busy, so the times below are not to be trusted.")
     for first, *others in alike.values():
         engine.check_room([first])
         module = engine.load(first)

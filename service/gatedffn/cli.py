@@ -17,7 +17,10 @@ FROM_ENVIRONMENT = {"auto_envvar_prefix": "GATEDFFN"}
 CHECKED = "random:swiglu:896x4864:bfloat16"
 
 app = typer.Typer(
-    help="Serve transformer feed-forward blocks, fused and batched.", add_completion=False, rich_markup_mode=None
+    help="Serve transformer feed-forward blocks, fused and batched.",
+    add_completion=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 
 
@@ -41,7 +44,7 @@ def serve(**flags: Any) -> None:
     server.serve(Settings(**flags))
 
 
-@app.command()
+@app.command(context_settings=FROM_ENVIRONMENT)
 def inspect(
     sources: Annotated[list[str], typer.Argument(metavar="SOURCE", help="As for serve.")],
     only: Only = None,
@@ -49,7 +52,7 @@ def inspect(
     quantize: Quantize = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
-    """List the modules that a source holds, and the memory that they need. Loads no weights."""
+    """List a source's modules and the memory that they need. Loads no weights."""
     from gatedffn import inventory
     from gatedffn.sources import find_blocks
 
@@ -69,7 +72,7 @@ def check(
     activation: ActivationName = None,
     quantize: Quantize = None,
 ) -> None:
-    """Compare the kernels with float64, with torch's speed and with the hardware's limit, on this device."""
+    """Test the kernels on this device. Shows their error against float64, and their speed beside torch's."""
     from gatedffn.check import check
     from gatedffn.engine import Engine
     from gatedffn.sources import find_blocks

@@ -194,6 +194,10 @@ class Client:
 
 
 def _path(collection: str, name: str) -> str:
+    if not isinstance(name, str):
+        raise TypeError(
+            f"a name in {collection} is a string, but a {type(name).__name__} came; check the arguments' order"
+        )
     return f"{collection}/{quote(name, safe='')}"
 
 
@@ -204,6 +208,8 @@ def _target(path: str, **options: object) -> str:
 
 def _named(tensors: Mapping[str, Any], **more: Any) -> dict[str, Array]:
     """Those that are not None, as arrays."""
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"weights are tensors by name, not a {type(tensors).__name__}")
     arrays = {name: _as_array(name, value) for name, value in tensors.items() if value is not None}
     for name, value in more.items():
         if value is not None:

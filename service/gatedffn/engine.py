@@ -18,8 +18,6 @@ from gatedffn.vetting import Vetter
 from gatedffn_kernels import InputError, Weights, backends
 from gatedffn_kernels.backends import BackendChoice
 
-__all__ = ["Engine", "Module"]
-
 log = logging.getLogger(__name__)
 
 P = ParamSpec("P")

@@ -1,7 +1,7 @@
 """The resident modules, by name and by variant."""
 
-from gatedffn.engine import Module
 from gatedffn.errors import InvalidError, NotFoundError, quote, suggest
+from gatedffn.module import Module
 
 NAMES_SHOWN = 3
 

@@ -47,6 +47,8 @@ def offload(model: Model, client: Client) -> Model:
 
     Every block is first compared with the server's on a probe input. If one differs, nothing is replaced.
     """
+    if not isinstance(client, Client):
+        raise TypeError(f"offload takes a gatedffn.client.Client, not a {type(client).__name__}")
     modules = client.modules()
     agreeing, refusals = [], []
     for pairs in _pair_by_alias(model, modules).values():
@@ -131,6 +133,8 @@ def _rounding(block: nn.Module, served_dtype: str) -> float:
 
 
 def _nothing_in_common(model: nn.Module, modules: list[Info]) -> str:
+    if any(isinstance(each, RemoteFFN) for each in model.modules()):
+        return "this model is already offloaded, and the server holds none of the blocks that it has left"
     held = f"modules such as {modules[0]['name']}" if modules else "no modules"
     return (
         f"the server holds {held}, and none is named after a local submodule of this {type(model).__name__}; "

@@ -1,5 +1,6 @@
 """The life of a server process: listen, load, serve, drain, exit."""
 
+import ctypes
 import gc
 import logging
 import os
@@ -93,8 +94,11 @@ async def _serve(settings: Settings, listener: socket.socket) -> int:
         )
         service.follow_store()
 
-    threading.Thread(target=load, name="loader", daemon=True).start()
+    loader = threading.Thread(target=load, name="loader", daemon=True)
+    loader.start()
     await server.serve([listener])
+    if not service.loaded and not failed.is_set():
+        _interrupt(loader)
     return int(failed.is_set())
 
 
@@ -102,6 +106,12 @@ def _tune_for_serving() -> None:
     gc.freeze()  # so that no collection under load walks everything that was imported
     allocator.reuse_buffers()
     sys.setswitchinterval(SWITCH_SECONDS)
+
+
+def _interrupt(thread: threading.Thread) -> None:
+    """Raise SystemExit in it, so that a download removes its partial file."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
+    thread.join(LAST_WORDS_SECONDS)
 
 
 def _listen(host: str, port: int) -> socket.socket:

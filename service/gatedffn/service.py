@@ -5,8 +5,7 @@ import time
 
 import psutil
 import torch
-from rich.console import Console
-from rich.progress import track
+from tqdm import tqdm
 
 from gatedffn import sources
 from gatedffn.batcher import Batcher
@@ -49,9 +48,10 @@ class Service:
         """Blocks until every module is resident and warm."""
         blocks = self._find_blocks()
         self.engine.check_room(blocks)
+        log.info("Loading on %s; a first start also compiles the kernels", self.engine.device)
         self.engine.warm_up()
-        console = Console(stderr=True)
-        for block in track(blocks, "Loading", console=console, transient=True, disable=not console.is_terminal):
+        # tqdm, as the hub's downloads have bars of that kind; `disable=None` shows it on a terminal alone
+        for block in tqdm(blocks, "Loading", unit="module", leave=False, disable=None):
             self.registry.put(self.engine.load(block))
         if self.store:
             self.store.reserved = {block.name for block in blocks}

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -23,10 +24,10 @@ def _parse_port(value: str | int) -> int:
 
 
 def _parse_size(value: str | int) -> int:
-    try:
-        return int(TypeAdapter(ByteSize).validate_python(value))
-    except ValidationError:
-        raise typer.BadParameter(f"{value!r} is not a size such as 64MiB") from None
+    with suppress(ValidationError):
+        if nbytes := int(TypeAdapter(ByteSize).validate_python(value)):
+            return nbytes
+    raise typer.BadParameter(f"{value!r} is not a size such as 64MiB")
 
 
 def _size(description: str, shown: str) -> Any:
@@ -64,7 +65,9 @@ class Settings:
     activation: ActivationName = None
     quantize: Quantize = None
     store: Annotated[Path | None, typer.Option(metavar="DIR", help="Serve the module files in this folder.")] = None
-    store_poll_seconds: Annotated[float, typer.Option(min=0.01, help="How often to look for changes there.")] = 2
+    store_poll_seconds: Annotated[
+        float, typer.Option(min=0.01, max=86400, help="How often to look for changes there.")
+    ] = 2
     allow_anonymous: Annotated[
         bool, typer.Option("--allow-anonymous", help="Serve weights beyond loopback with no key.")
     ] = False

@@ -7,11 +7,13 @@ import secrets
 import threading
 import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from gatedffn.engine import Engine, Module
+from gatedffn.checkpoints.tensor_file import file_version
+from gatedffn.engine import Engine
 from gatedffn.errors import ConflictError, InvalidError, SetupError, StorageError, TooLargeError, quote
+from gatedffn.module import Module
 from gatedffn.registry import Registry
 from gatedffn.sources.module_file import read_block
 
@@ -22,7 +24,7 @@ DRAFT_PREFIX = ".upload-"
 ABANDONED_SECONDS = 3600  # a younger draft may be another replica's upload
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}")
 
-Version = tuple[int, int, int]
+Version = tuple[int, ...] | None
 
 
 class Store:
@@ -41,6 +43,7 @@ class Store:
         self._registry = registry
         self._versions: dict[str, Version] = {}  # of each file, when it was last read
         self._lock = threading.Lock()
+        self._loading = threading.Lock()  # so that two loads cannot both count on the same free memory
 
     def sync(self) -> None:
         """Load the files that are new or changed, and unload those that have gone."""
@@ -49,7 +52,7 @@ class Store:
             for name in self._versions.keys() - found.keys():
                 self._forget(name)
             for name, version in sorted(found.items()):
-                if self._versions.get(name) != version:
+                if self._versions.get(name) != version or name in self.damaged:  # the cause may have passed
                     self._reload(name, version)
 
     def check_name(self, name: str) -> None:
@@ -76,13 +79,16 @@ class Store:
         try:
             module = self._load(name, draft)
         except SetupError as error:
-            raise InvalidError(str(error).replace(str(draft), "the body")) from None
+            raise InvalidError(
+                str(error).replace(str(draft), "the body").replace("--activation", "?activation=")
+            ) from None
         _flush(draft)
-        version = _version(draft.stat())
+        version = file_version(draft.stat())
         with self._lock:
             draft.replace(self._path(name))
             _flush(self.folder)
             self._serve(module, version)
+        log.info("Stored %r", name)
         return module
 
     def delete(self, name: str) -> bool:
@@ -92,6 +98,8 @@ class Store:
             self._path(name).unlink(missing_ok=True)
             _flush(self.folder)
             self._forget(name)
+        if existed:
+            log.info("Removed %r", name)
         return existed
 
     def _path(self, name: str) -> Path:
@@ -99,31 +107,35 @@ class Store:
 
     def _scan(self) -> Iterator[tuple[str, Version]]:
         for path in self.folder.iterdir():
-            try:
+            version = None  # a file that is listed but cannot be read is damaged, not deleted
+            with suppress(OSError):
                 status = path.stat()
+                version = file_version(status)
                 if path.name.startswith(DRAFT_PREFIX) and time.time() - status.st_mtime > ABANDONED_SECONDS:
                     path.unlink()
-            except OSError:  # it has just gone, or is not ours to remove
-                continue
             if path.suffix == SUFFIX and not path.name.startswith("."):
-                yield path.stem, _version(status)
+                yield path.stem, version
 
     def _load(self, name: str, path: Path) -> Module:
         block = read_block(path, name, self.activation)
-        try:
-            self._engine.check_room([block])
-        except SetupError as error:
-            raise TooLargeError(str(error)) from None
-        return self._engine.guard(self._engine.load, block)
+        with self._loading:
+            try:
+                self._engine.check_room([block])
+            except SetupError as error:
+                raise TooLargeError(str(error)) from None
+            return self._engine.guard(self._engine.load, block)
 
     def _reload(self, name: str, version: Version) -> None:
         """A file that cannot be loaded, perhaps because it is still being copied, leaves its module as it was."""
         try:
             if name in self.reserved:
                 raise SetupError("a module from the command line has its name")
+            if not name.isprintable():
+                raise SetupError("its name is not printable UTF-8")
             self._serve(self._load(name, self._path(name)), version)
         except Exception as error:
-            log.error("%r in the store cannot be served: %s", name + SUFFIX, error)
+            if name not in self.damaged or self._versions[name] != version:
+                log.error("%r in the store cannot be served: %s", name + SUFFIX, error)
             self._versions[name] = version
             self.damaged.add(name)
 
@@ -137,10 +149,6 @@ class Store:
             self._registry.remove(name)
         self._versions.pop(name, None)
         self.damaged.discard(name)
-
-
-def _version(status: os.stat_result) -> Version:
-    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _flush(path: Path) -> None:

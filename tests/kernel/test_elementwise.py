@@ -181,6 +181,7 @@ def test_names_are_matched_as_configs_spell_them(spelling, name):
         ("prelu", {}, "prelu needs alpha"),
         ("prelu", {"alpha": torch.ones(2)}, r"alpha has shape \[2\], but prelu takes one value or 3"),
         ("swish", {"beta": nan}, "must be finite"),
+        ("swish", {"beta": 1e39}, "must be finite in float32"),
     ],
 )
 def test_a_mistake_is_named(name, arguments, message):

@@ -102,6 +102,14 @@ def test_an_answer_past_float16s_range_is_infinite(build, device):
     assert ffn(torch.ones(1, device=device).half()).item() == inf
 
 
+@pytest.mark.parametrize("name", ["relu", "tanh", "sigmoid"])
+def test_a_sum_that_overflows_is_never_hidden_by_the_activation(name, build, device):
+    tensors = {"w_up": torch.tensor([[-1.0], [-1], [1], [1], [1]]), "w_down": torch.ones(1, 1)}
+    x = torch.full((1, 5), 3e38)
+    y = build(tensors, name)(x.to(device)).item()
+    assert not -inf < y < inf or y == pytest.approx(expected_ffn(tensors, name, x)[0].item())
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_int8_weights_that_need_no_rounding_give_the_exact_answer(dtype, build, device):
     tensors = random_tensors(67, 131, 35, biases=True)

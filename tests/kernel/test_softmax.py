@@ -37,6 +37,15 @@ def test_infinities_mask_or_win_and_rows_with_no_limit_are_nan():
     torch.testing.assert_close(softmax(x), expected, equal_nan=True, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_long_axis_keeps_its_small_terms(axis, backend):
+    x = torch.zeros(50_257, 2)
+    x[0] = 17
+    y = softmax(x.movedim(0, axis).contiguous(), axis, backend=backend)
+    assert y[0, 0].item() == pytest.approx(float(1 / (1 + 50_256 * mp.exp(-17))), rel=5e-6)
+
+
 def test_an_axis_out_of_range_is_named():
     with pytest.raises(InputError, match="axis is 2, but x has 2 axes"):
         softmax(torch.ones(2, 2), 2)

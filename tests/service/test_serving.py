@@ -6,7 +6,7 @@ import signal
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from http.client import HTTPResponse
 
 import pytest
@@ -185,6 +185,19 @@ def test_a_small_body_that_asks_for_a_vast_answer_or_vast_arithmetic_is_refused(
 
 def test_json_is_charged_at_what_decoding_takes(server):
     assert_refused(server.http.post("/activations/relu", content='{"x":[' + "[]," * 300_000 + "[]]}"), 413, "memory")
+
+
+def test_large_requests_cannot_lock_out_a_small_one(server, check):
+    with ExitStack() as stack:
+        for length in (2**power for power in range(22, 15, -1)):  # each is charged twice its length
+            stack.enter_context(open_request(server, WIDE, b"", length=length - 8192))
+        wait_until(lambda: server.metric("held_bytes") >= 15 << 20)
+        check(post(server, x := random_rows(1, 96)), x)
+
+
+def test_endless_headers_are_refused(server):
+    with socket.create_connection(("127.0.0.1", server.port), timeout=30) as connection, pytest.raises(ConnectionError):
+        connection.sendall(b"POST /ffn HTTP/1.1\r\n" + b"a: b\r\n" * 5_000_000)
 
 
 def test_a_stalled_upload_is_ended(server):

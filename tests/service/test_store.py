@@ -92,7 +92,9 @@ def test_a_version_1_file_opens(server, folder):
         ("", lambda: save(random_tensors(4, 8)), 422, "^the body does not name its activation"),
         ("", lambda: save({"w_up": torch.ones(2, 2)}, {"activation": "relu"}), 422, "w_down .* is missing"),
         ("", lambda: save(random_tensors(4, 8), {"activation": "silu", "format_version": "2"}), 422, "format_version"),
-        ("?activation=gelu", lambda: version(4)[0], 422, "activation is 'gelu', but the file says 'silu'"),
+        ("?activation=gelu", lambda: version(4)[0], 422, "is for 'gelu', but the body's metadata says 'silu'"),
+        ("?activation=swiglu", lambda: save(random_tensors(4, 8, gated=False), {"activation": "silu"}), 422, "w_gate"),
+        ("", lambda: version(4)[0].replace(b'"activation":"silu"', b'"a":"\\ud800"       '), 400, "surrogate"),
         ("?activation=swigloo", lambda: version(4)[0], 404, "try swiglu"),
         ("", lambda: version(4, 180_000)[0], 507, "cannot be written: File too large"),
         ("", lambda: version(4, 250_000)[0], 413, "--max-upload"),
@@ -139,6 +141,46 @@ def test_a_damaged_file_is_reported_stops_no_other_and_is_served_once_mended(ser
     (folder / "damaged.safetensors").write_bytes(body)
     wait_until(lambda: serves(server, "damaged", expected))
     assert server.http.get("/health").json()["warnings"] == []
+
+
+def test_a_file_that_cannot_be_read_for_a_while_keeps_its_module(server, folder, tmp_path):
+    body, expected = version(9)
+    target = tmp_path / "volume"
+    target.write_bytes(body)
+    (folder / "linked.safetensors").symlink_to(target)
+    wait_until(lambda: serves(server, "linked", expected))
+    target.rename(tmp_path / "away")
+    wait_until(lambda: server.metric("store_damaged_files") == 1)
+    assert serves(server, "linked", expected)
+    (tmp_path / "away").rename(target)
+    wait_until(lambda: server.metric("store_damaged_files") == 0)
+    assert server.log.count("'linked.safetensors' in the store") == 1
+
+
+def test_a_file_whose_name_is_not_text_does_not_break_the_list(server, folder):
+    path = folder / os.fsdecode(b"caf\xe9.safetensors")
+    path.write_bytes(version(1)[0])
+    wait_until(lambda: server.metric("store_damaged_files") == 1)
+    assert server.http.get("/modules").status_code == 200
+    path.unlink()
+    wait_until(lambda: server.metric("store_damaged_files") == 0)
+
+
+def test_a_put_is_either_done_and_acknowledged_or_late_and_not_done(server):
+    body, current = version(0)
+    server.http.put("/modules/hurried", content=body).raise_for_status()
+    for turn in range(1, 40):
+        body, expected = version(turn)
+        status = server.http.put("/modules/hurried", content=body, headers={"x-timeout-ms": str(turn / 4)}).status_code
+        current = {200: expected, 504: current}[status]
+        time.sleep(0.01)  # for a commit that had been left running
+        assert_rows_close(answer(server, "hurried"), current)
+
+
+def test_a_delete_with_an_unknown_option_deletes_nothing(server):
+    server.http.put("/modules/spared", content=version(1)[0]).raise_for_status()
+    assert_refused(server.http.delete("/modules/spared?dry_run=true"), 422, "'dry_run' is not an option")
+    assert server.http.get("/modules/spared").status_code == 200
 
 
 def test_only_old_drafts_are_swept_away(server, folder):

@@ -22,7 +22,7 @@ import torch
 from numba import types
 from torch import Tensor
 
-from gatedffn_kernels import arrays
+from gatedffn_kernels import arrays, formulas
 from gatedffn_kernels.arrays import Array, to_array, to_tensor
 from gatedffn_kernels.cpu.compiler import compile_entry, inlined, record_type
 from gatedffn_kernels.cpu.dtypes import BFLOAT16, FLOAT16, FLOAT32, SIZES
@@ -194,7 +194,7 @@ def _finish(job: Job, top: int, rows: int, column: int, address: int) -> None:
     for row in range(rows):
         y = load(sums, row, 0) * scale + bias
         if layer.activation != LINEAR:
-            y = _activate(layer.activation, y, p)
+            y = _unless_overflowed(0, y, _activate(layer.activation, y, p))
         if layer.sides == 2:
             y = y * (load(sums, rows + row, 0) * up_scale + up_bias)
         store(job.y, top + row, column, y)
@@ -202,7 +202,7 @@ def _finish(job: Job, top: int, rows: int, column: int, address: int) -> None:
             store(job.copy, top + row, column, y)
 
 
-_activate = applier(VALUES)
+_activate, _unless_overflowed = applier(VALUES), applier([formulas.unless_overflowed])
 
 
 @inlined

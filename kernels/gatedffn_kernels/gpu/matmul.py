@@ -14,11 +14,15 @@ narrow. So 16 rows of x are enough to use them, and int8 weights are widened wit
 import triton
 import triton.language as tl
 
+from gatedffn_kernels import formulas
 from gatedffn_kernels.gpu import packing
+from gatedffn_kernels.gpu.formulas import jitted
 
 WEAVE = tl.constexpr(packing.WEAVE)
 GROUP_M = tl.constexpr(8)  # tiles along M that pass over the weights together, so that both operands stay in L2
 EPILOGUE_M = tl.constexpr(64)
+
+_unless_overflowed = jitted(formulas.unless_overflowed)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -164,7 +168,7 @@ def _finish(
         acc, up = _unweave(acc)
         columns, width = n // 2 + tl.arange(0, acc.shape[0]), N // 2
     if ACTIVATION is not None:
-        acc = ACTIVATION(acc, tl.load(p + columns, columns < width)[:, None])
+        acc = _unless_overflowed(acc, ACTIVATION(acc, tl.load(p + columns, columns < width)[:, None]))
     if GATED:
         acc *= up
 
@@ -208,7 +212,8 @@ def activate_product(
     columns, inside = runs + tl.arange(0, WEAVE)[None, :], runs < width
     at = row * width + columns
     source = product + (at + row * width + runs if GATED else at)
-    value = ACTIVATION(tl.load(source, inside).to(tl.float32), tl.load(p + columns, inside))
+    value = tl.load(source, inside).to(tl.float32)
+    value = _unless_overflowed(value, ACTIVATION(value, tl.load(p + columns, inside)))
     if GATED:
         value *= tl.load(source + WEAVE, inside).to(tl.float32)
     tl.store(out + at, value.to(out.dtype.element_ty), inside)

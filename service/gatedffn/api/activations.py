@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Annotated
 
-import numpy as np
 from fastapi import APIRouter, Path
 from torch import Tensor
 
@@ -12,7 +11,7 @@ from gatedffn.api.exchange import Answer, Exchange
 from gatedffn.api.rows import answer_bytes
 from gatedffn.api.schemas import ActivationAnswer, ActivationInfo, ActivationList, ActivationOptions, ActivationRequest
 from gatedffn.api.tensors import Call, Fields, read_call
-from gatedffn.batcher import Job, Outputs
+from gatedffn.batcher import Job
 from gatedffn.codecs import Array
 from gatedffn.errors import InvalidError
 from gatedffn_kernels import ACTIVATIONS, activate, elementwise, gradients, softmax
@@ -24,7 +23,6 @@ router = APIRouter(tags=["Activations"])
 
 FIELDS = Fields(ActivationOptions, ("x", "gate", "up", "grad"))
 INLINE_ELEMENTS = 1 << 15
-ONE_PIECE = np.empty((1, 0))  # the batcher cuts jobs by rows, and this work is too quick to need cutting
 EXAMPLES = {
     "plain": {"x": [-2, 0, 2]},
     "with_its_derivative": {"x": [-2, 0, 2], "derivative": True},
@@ -67,30 +65,37 @@ async def run_activation(
     engine, derivative = exchange.service.engine, call.options.derivative
     parameters = {key: to_tensor(value) for key, value in call.take_parameters().items()}
     arrays = _take_operands(call)
-    x, widest = arrays["x"], max(each.itemsize for each in arrays.values())
-
-    in_float64 = derivative and (is_softmax or learns)
-    is_mixed = any(each.dtype != x.dtype for each in arrays.values())
-    working = 8 * (2 + len(arrays)) if in_float64 else max(4, widest) * (1 + len(arrays)) if is_mixed else 0
+    x = arrays["x"]
     answers = 1 + derivative * (1 + ("up" in arrays))
-    inputs = sum(each.nbytes for each in arrays.values())
-    exchange.hold(inputs + working * x.size + answer_bytes(answers * x.size, x.dtype, call.is_binary))
+    working = _working_bytes(list(arrays.values()), is_softmax, in_float64=derivative and (is_softmax or learns))
+    exchange.hold(working + answer_bytes(answers * x.size, x.dtype, call.is_binary))
 
     tensors = {key: to_tensor(array) for key, array in arrays.items()}
     if is_softmax:
         evaluate = _plan_softmax(call.options, tensors, parameters, engine.backend)
     else:
         evaluate = _plan_elementwise(name, call.options, tensors, parameters, engine.backend)
-    found: dict[str, Array] = {}
 
-    def run() -> Outputs:
+    def run() -> dict[str, Array]:
         outputs = evaluate(**{key: tensor.to(engine.device) for key, tensor in tensors.items()})
-        found.update((key, to_array(tensor)) for key, tensor in outputs.items())
-        return ()
+        return {key: to_array(tensor.contiguous()) for key, tensor in outputs.items()}
 
     is_quick = engine.backend == "cpu" and x.size <= INLINE_ELEMENTS
-    await exchange.compute(Job(lambda _: engine.guard(run), ONE_PIECE, inline_rows=int(is_quick)))
+    (found,) = await exchange.compute(Job.whole(lambda: engine.guard(run), is_quick))
     return await call.answer(found)
+
+
+def _working_bytes(operands: list[Array], is_softmax: bool, in_float64: bool) -> int:
+    """The operands, and the wider copies of them that computing may make."""
+    if in_float64:
+        copies = 8 * (2 + len(operands))
+    elif is_softmax:
+        copies = 8 * 2
+    elif len({each.dtype for each in operands}) > 1:
+        copies = max(4, *(each.itemsize for each in operands)) * (1 + len(operands))
+    else:
+        copies = 0
+    return sum(each.nbytes for each in operands) + copies * operands[0].size
 
 
 def _take_operands(call: Call[ActivationOptions]) -> dict[str, Array]:

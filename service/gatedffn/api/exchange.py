@@ -1,24 +1,29 @@
-"""One request with a body, from its headers to the last byte of its answer."""
+"""One request with a body, from its headers to the last byte of its answer: what it holds, and what it waits for."""
 
 import asyncio
 import math
-import zlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import ByteSize
 from starlette.types import Receive, Scope, Send
 
 from gatedffn.batcher import Job, Outputs
-from gatedffn.codecs import Buffer
-from gatedffn.errors import APIError, DeadlineError, OverloadedError, TooLargeError, UndecodableError, quote
+from gatedffn.codecs import Buffer, text
+from gatedffn.errors import APIError, DeadlineError, OverloadedError, TooLargeError
 from gatedffn.service import Service
 
+T = TypeVar("T")
+
+JSON_HEADER = (b"content-type", text.MEDIA_TYPE.encode())
+
 OVERHEAD_BYTES = 16 << 10  # the connection, the task and their objects
+SMALL_SHARE = 1 / 256  # of the budget: a request up to this may use the reserve, so large ones cannot lock it out
+RESERVE_SHARE = 1 / 16
 PROGRESS_BYTES = 64 << 10  # a body that brings less than this in --stall-seconds has stalled
-SEND_BYTES = 1 << 20
-INFLATE_BYTES = 16 << 20
+SEND_BYTES = 256 << 10
+LONG_WORK_BYTES = 4 << 20  # of JSON, or as much other work: enough to hold up the event loop
 
 
 class HungUpError(APIError):
@@ -34,82 +39,55 @@ class Answer(NamedTuple):
 
 
 class Exchange:
-    __slots__ = (
-        "_receive",
-        "_send",
-        "abandoned",
-        "began",
-        "compute_seconds",
-        "computing",
-        "deadlines",
-        "headers",
-        "held",
-        "queue_seconds",
-        "scope",
-        "service",
-        "stalls_at",
-        "task",
-        "watcher",
-    )
-
     def __init__(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
         self.service = service
         self.scope = scope
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        self._receive = receive
-        self._send = send
-        self.task = asyncio.current_task()
         self.began = perf_counter()
         self.queue_seconds = self.compute_seconds = 0.0
         self.held = 0
         self.stalls_at = math.inf  # finite while it waits on the client
         self.computing = False
         self.watcher: asyncio.Task[None] | None = None
-        self.deadlines: tuple[asyncio.TimerHandle, ...] = ()
         self.abandoned: APIError | None = None
+        self._receive = receive
+        self._send = send
+        self._task = asyncio.current_task()
+        self._deadlines: tuple[asyncio.TimerHandle, ...] = ()
+        self._in_thread = False
+        self._owed = 0  # bytes of the body that must arrive by `stalls_at`
 
     def hold(self, nbytes: int) -> None:
         """Make `nbytes` this request's charge against the server's memory budget."""
         service, nbytes = self.service, nbytes + OVERHEAD_BYTES
         budget, total = service.settings.max_memory, service.held_bytes - self.held + nbytes
-        if total > budget:
-            if nbytes > budget:
+        ceiling = budget if nbytes <= SMALL_SHARE * budget else int(budget * (1 - RESERVE_SHARE))
+        if total > ceiling and nbytes > self.held:
+            if nbytes > ceiling:
                 raise TooLargeError(
-                    f"this request needs {_size(nbytes)} of memory, but --max-memory is {_size(budget)}; split it"
+                    f"this request needs {size(nbytes)} of memory, but --max-memory is {size(budget)}, "
+                    f"of which one may take {size(ceiling)}; split it"
                 )
-            raise OverloadedError(f"open requests hold the server's {_size(budget)} of memory; try again shortly")
+            raise OverloadedError(f"open requests hold the server's {size(budget)} of memory; try again shortly")
         service.held_bytes, self.held = total, nbytes
 
     def release(self) -> None:
         self.service.held_bytes -= self.held
         self.held = 0
 
-    async def read(self, limit: int, flag: str, growth: int) -> bytes | bytearray:
-        """The whole body. `growth` times its size is charged before it is buffered, to leave room for what follows."""
-        self.hold(growth * self._declared_length(limit, flag))
-        body: bytes | bytearray
-        body, more = await self._next_chunk()
-        if more or len(body) > limit:
-            body = bytearray(body)
-            while True:
-                _check_length(len(body), limit, flag)
-                if growth * len(body) > self.held:
-                    self.hold(growth * len(body))
-                if not more:
-                    break
-                chunk, more = await self._next_chunk()
-                body += chunk
-        encoding = self.headers.get(b"content-encoding", b"identity").lower()
-        return body if encoding == b"identity" else await self._inflate(body, encoding, limit, flag)
-
-    async def stream(self, limit: int, flag: str) -> AsyncIterator[bytes]:
-        self._declared_length(limit, flag)
-        length, more = 0, True
-        while more:
-            chunk, more = await self._next_chunk()
-            length += len(chunk)
-            _check_length(length, limit, flag)
-            yield chunk
+    async def receive(self, pace: int = 0) -> tuple[bytes, bool]:
+        """More of the body, and whether yet more follows. It must bring `pace` bytes in each --stall-seconds."""
+        if self._owed <= 0:
+            self._owed = max(pace, PROGRESS_BYTES)
+            self._expect_progress()
+        message = await self._receive()
+        if message["type"] == "http.disconnect":
+            raise HungUpError("the client hung up")
+        chunk, more = message["body"], message["more_body"]
+        self._owed -= len(chunk)
+        if self._owed <= 0 or not more:
+            self.stalls_at = math.inf
+        return chunk, more
 
     async def compute(self, job: Job) -> Outputs:
         self.computing = True
@@ -121,9 +99,27 @@ class Exchange:
             if self.watcher:
                 self.watcher.cancel()
 
+    async def run(self, work_bytes: int, function: Callable[..., T], *arguments: Any) -> T:
+        """Long work goes to a thread. The codecs hold the GIL, but a thread lets others in between their steps."""
+        return await self.in_thread(function, *arguments) if work_bytes > LONG_WORK_BYTES else function(*arguments)
+
+    async def in_thread(self, function: Callable[..., T], *arguments: Any, commits: bool = False) -> T:
+        """A thread cannot be stopped, so the request and its charge outlast it even if it is abandoned meanwhile.
+
+        If the function `commits` a change, its outcome then stands.
+        """
+        self._in_thread, self._owed, self.stalls_at = True, 0, math.inf
+        try:
+            result = await asyncio.to_thread(function, *arguments)
+        finally:
+            self._in_thread = False
+        if self.abandoned and not commits:
+            raise self.abandoned
+        return result
+
     async def send(self, answer: Answer) -> None:
         """uvicorn drains its buffer before each message, so a large answer stays charged until it has gone."""
-        for deadline in self.deadlines:
+        for deadline in self._deadlines:
             deadline.cancel()
         self.abandoned = None
         send, length = self._send, sum(map(len, answer.pieces))
@@ -146,62 +142,22 @@ class Exchange:
         remaining = self.began + milliseconds / 1e3 - perf_counter()
         if remaining <= 0:
             raise late
-        self.deadlines += (asyncio.get_running_loop().call_later(remaining, self.abandon, late),)
+        self._deadlines += (asyncio.get_running_loop().call_later(remaining, self.abandon, late),)
 
     def abandon(self, reason: APIError) -> None:
         """Interrupt whatever the request is waiting for."""
-        if self.abandoned is None and self.task:
+        if self.abandoned is None:
             self.abandoned = reason
-            self.task.cancel()
+            if self._task and not self._in_thread:
+                self._task.cancel()
 
     async def watch_for_hang_up(self) -> None:
         await self._receive()  # once the body is read, the only message left is the disconnection
         self.abandon(HungUpError("the client hung up"))
 
-    def _declared_length(self, limit: int, flag: str) -> int:
-        length = int(self.headers.get(b"content-length", 0))
-        _check_length(length, limit, flag)
-        return length
-
     def _expect_progress(self) -> None:
         self.stalls_at = perf_counter() + self.service.settings.stall_seconds
 
-    async def _next_chunk(self) -> tuple[bytes, bool]:
-        """At least PROGRESS_BYTES of the body, or the rest of it; and whether more follows."""
-        self._expect_progress()
-        chunk, more = b"", True
-        while more and len(chunk) < PROGRESS_BYTES:
-            message = await self._receive()
-            if message["type"] == "http.disconnect":
-                raise HungUpError("the client hung up")
-            chunk, more = chunk + message["body"], message["more_body"]
-        self.stalls_at = math.inf
-        return chunk, more
 
-    async def _inflate(self, packed: bytes | bytearray, encoding: bytes, limit: int, flag: str) -> bytearray:
-        if encoding not in (b"gzip", b"deflate"):
-            raise UndecodableError(
-                f"Content-Encoding is {quote(encoding.decode('latin-1'))}, but must be gzip or deflate"
-            )
-        inflater, body, rest = zlib.decompressobj(32 + zlib.MAX_WBITS), bytearray(), packed  # 32: either header
-        try:
-            while not inflater.eof:
-                self.hold(3 * len(packed) + len(body) + min(INFLATE_BYTES, limit))
-                chunk = await asyncio.to_thread(inflater.decompress, rest, min(INFLATE_BYTES, limit) + 1)
-                if inflater.unused_data or not (chunk or inflater.eof):
-                    raise zlib.error("it is cut, or has bytes left over")
-                body += chunk
-                rest = inflater.unconsumed_tail
-                _check_length(len(body), limit, flag)
-        except zlib.error as error:
-            raise UndecodableError(f"the body is not {encoding.decode()}: {error}") from None
-        return body
-
-
-def _check_length(length: int, limit: int, flag: str) -> None:
-    if length > limit:
-        raise TooLargeError(f"the body has at least {length} bytes, but {flag} is {limit} ({_size(limit)})")
-
-
-def _size(nbytes: int) -> str:
+def size(nbytes: int) -> str:
     return ByteSize(nbytes).human_readable()

@@ -8,11 +8,11 @@ from gatedffn.api.describe import takes, tensor_route
 from gatedffn.api.exchange import Answer, Exchange
 from gatedffn.api.rows import compute_rows
 from gatedffn.api.schemas import FFNAnswer, FFNOptions, FFNRequest, ResidentRequest
-from gatedffn.api.tensors import Call, Fields, read_call
-from gatedffn.codecs import FLOAT32, FLOAT64
-from gatedffn.engine import Module
-from gatedffn.errors import InvalidError, quote
-from gatedffn_kernels import Weights
+from gatedffn.api.tensors import Call, Fields, check_metadata, read_call
+from gatedffn.codecs import FLOAT32, FLOAT64, Array
+from gatedffn.errors import InvalidError, NotFoundError, quote
+from gatedffn.module import Module
+from gatedffn_kernels import UnknownNameError, Weights
 from gatedffn_kernels.activations import find_variant
 from gatedffn_kernels.arrays import to_tensor
 from gatedffn_kernels.weights import TENSOR_NAMES
@@ -20,6 +20,7 @@ from gatedffn_kernels.weights import TENSOR_NAMES
 router = APIRouter(tags=["FFN"])
 
 FIELDS = Fields(FFNOptions, ("x", *TENSOR_NAMES))
+COLUMN_BYTES = 48
 OUTPUTS = ("y", "hidden")
 DEMO_ROW = {"x": [1, 2, 3, 4]}
 DEMO_WEIGHTS = {"x": [1, 0], "w_gate": [[1], [0]], "w_up": [[2], [0]], "w_down": [[1, -1]]}
@@ -33,7 +34,12 @@ async def run_variant(
     ],
 ) -> Answer:
     """y = [f(x·w_gate + b_gate) ⊙ (x·w_up + b_up)]·w_down + b_down, with the leading shape of x."""
-    activation, gated = find_variant(variant)
+    try:
+        activation, gated = find_variant(variant)
+    except UnknownNameError:
+        if variant in exchange.service.registry:
+            raise NotFoundError(f"{variant} is a module, not a variant; send module={variant} to /ffn") from None
+        raise
     call = await read_call(exchange, FIELDS)
     if len(call.tensors) > 1 and not call.tensors.keys().isdisjoint(TENSOR_NAMES):
         return await _run_posted(call, variant)
@@ -73,19 +79,28 @@ async def _run_posted(call: Call[FFNOptions], variant: str) -> Answer:
     exchange, hidden = call.exchange, call.options.hidden
     if call.options.module is not None:
         raise InvalidError(f"module is {quote(call.options.module)}, but the body has weights; give one or the other")
+    check_metadata(call.metadata, variant)
     engine = exchange.service.engine
     x = call.take("x", call.dtype_of("x"))
     parameters = {name: to_tensor(value) for name, value in call.take_parameters().items()}
     arrays = call.take_rest()
-    elements = sum(array.size for array in arrays.values())
     wide = max(4, x.itemsize, *(array.itemsize for array in arrays.values()))
-    stored = sum(array.nbytes for array in arrays.values())
-    weight_bytes = stored if stored == elements * wide else stored + elements * wide  # narrower ones are widened
+    weight_bytes = _weight_bytes(list(arrays.values()), wide)
     exchange.hold(x.nbytes + weight_bytes)
-    weights = Weights.named({name: to_tensor(array) for name, array in arrays.items()}, variant, **parameters)
 
-    o = weights.outline
+    def build() -> Module:
+        weights = Weights.named({name: to_tensor(array) for name, array in arrays.items()}, variant, **parameters)
+        return engine.posted(weights, in_float64=wide == 8)
+
+    module = await exchange.run(weight_bytes // 8, build)  # at worst a copy, which is quicker than JSON
+    o = module.outline
     working_bytes = min(x.size // o.d_model, engine.max_rows) * (o.d_model + 3 * o.d_ff + o.d_out) * wide
-    module = engine.posted(weights, in_float64=wide == 8)
     outputs = await compute_rows(exchange, module, x, hidden, call.is_binary, weight_bytes + working_bytes)
     return await call.answer(dict(zip(OUTPUTS, outputs, strict=False)), module=None)
+
+
+def _weight_bytes(arrays: list[Array], wide: int) -> int:
+    """The weights, a copy of any that are narrower than `wide` bytes, and the kernel's constants for each column."""
+    copies = sum(array.size * wide for array in arrays if array.itemsize < wide)
+    longest = max((length for array in arrays if array.size for length in array.shape), default=0)
+    return sum(array.nbytes for array in arrays) + copies + COLUMN_BYTES * longest

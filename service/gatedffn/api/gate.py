@@ -12,7 +12,7 @@ from time import perf_counter
 from fastapi.routing import APIRoute
 from starlette.types import Scope
 
-from gatedffn.api.exchange import Answer, Exchange
+from gatedffn.api.exchange import JSON_HEADER, Answer, Exchange
 from gatedffn.codecs import text
 from gatedffn.errors import (
     APIError,
@@ -30,7 +30,6 @@ from gatedffn_kernels import InputError, UnknownNameError
 log = logging.getLogger(__name__)
 
 REQUEST_ID = re.compile(rb"[\w.:/=+-]{1,128}")
-JSON_TYPE = (b"content-type", text.MEDIA_TYPE.encode())
 RETRY = (b"retry-after", b"1")
 ERROR_HEADERS = {
     UnauthorizedError: [(b"www-authenticate", b"Bearer")],
@@ -97,7 +96,7 @@ class Gate:
         is_oip = scope["path"].startswith("/v2")
         detail = error.detail.encode(errors="backslashreplace").decode()  # JSON can bring in half a surrogate pair
         fields = {"error": detail} if is_oip else {"code": error.code, "detail": detail}
-        headers = [JSON_TYPE, *ERROR_HEADERS.get(type(error), ())]
+        headers = [JSON_HEADER, *ERROR_HEADERS.get(type(error), ())]
         return Answer(error.status, headers, [text.encode(fields)])
 
     def record(self, scope: Scope, route: str, status: int, seconds: float) -> None:
@@ -118,7 +117,7 @@ class Gate:
             if now > self._drain_ends:
                 exchange.abandon(UnavailableError("the server stopped before this request was done"))
             elif now > exchange.stalls_at:
-                exchange.abandon(StalledError(f"the body stood still for {settings.stall_seconds:g} s"))
+                exchange.abandon(StalledError(f"the body all but stood still for {settings.stall_seconds:g} s"))
             elif exchange.computing and exchange.watcher is None:
                 exchange.watcher = asyncio.create_task(exchange.watch_for_hang_up())
 

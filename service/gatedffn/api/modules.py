@@ -1,24 +1,23 @@
 """`GET /modules`, and `GET`, `PUT` and `DELETE /modules/{name}`"""
 
 import asyncio
-from collections.abc import AsyncIterator
 from typing import Annotated, BinaryIO
 
-from fastapi import APIRouter, Path
+from fastapi import APIRouter, Path, Request
 
 from gatedffn import inventory
+from gatedffn.api import body
 from gatedffn.api.describe import BINARY_BODY, BODY_ERRORS, READ_ERRORS, ReadyService, refusals, takes
-from gatedffn.api.exchange import Answer, Exchange
+from gatedffn.api.exchange import JSON_HEADER, Answer, Exchange
 from gatedffn.api.options import parse_options
-from gatedffn.api.schemas import ModuleInfo, ModuleList, UploadOptions
-from gatedffn.api.tensors import JSON_HEADER
+from gatedffn.api.schemas import ModuleInfo, ModuleList, NoOptions, UploadOptions
+from gatedffn.api.tensors import check_metadata
 from gatedffn.codecs import binary
-from gatedffn.engine import Module
-from gatedffn.errors import ConflictError, ForbiddenError, InvalidError, NotFoundError, StorageError, quote
+from gatedffn.errors import ConflictError, ForbiddenError, NotFoundError, StorageError, quote
+from gatedffn.module import Module
 from gatedffn.service import Service
 from gatedffn.sources.module_file import FORMAT_VERSION
 from gatedffn.store import Store
-from gatedffn_kernels.activations import find_variant
 
 router = APIRouter(tags=["Modules"])
 
@@ -54,10 +53,9 @@ async def put_module(exchange: Annotated[Exchange, takes(UploadOptions)], name: 
     exchange.hold(2 * WRITE_BYTES)
     with store.draft() as draft:
         with draft.open("xb") as file:
-            chunks = exchange.stream(service.settings.max_upload, "--max-upload")
-            await _write_stamped(chunks, file, activation, store.activation)
+            await _write_stamped(exchange, file, activation, store.activation)
         status = 200 if name in service.registry else 201
-        module = await asyncio.to_thread(store.commit, name, draft)
+        module = await exchange.in_thread(store.commit, name, draft, commits=True)
     return Answer(status, [JSON_HEADER], [_describe(service, module).model_dump_json().encode()])
 
 
@@ -67,7 +65,8 @@ async def put_module(exchange: Annotated[Exchange, takes(UploadOptions)], name: 
     status_code=204,
     responses=refusals(*READ_ERRORS, *WRITE_ERRORS),
 )
-async def delete_module(service: ReadyService, name: StoredName) -> None:
+async def delete_module(service: ReadyService, name: StoredName, request: Request) -> None:
+    parse_options(NoOptions, request.scope["query_string"])
     if not await asyncio.to_thread(_writable_store(service, name).delete, name):
         raise NotFoundError(f"the store has no module named {quote(name)}")
 
@@ -84,26 +83,26 @@ def _writable_store(service: Service, name: str) -> Store:
     return service.store
 
 
-async def _write_stamped(chunks: AsyncIterator[bytes], file: BinaryIO, asked: str | None, default: str | None) -> None:
+async def _write_stamped(exchange: Exchange, file: BinaryIO, asked: str | None, default: str | None) -> None:
     """Copy a module file, with its format version and activation in the metadata so that any replica can read it."""
-    buffer = bytearray()
+    chunks, buffer = body.stream(exchange), bytearray()
     async for chunk in chunks:
         buffer += chunk
         if len(buffer) >= 8 and len(buffer) >= binary.data_start(buffer):
             break
     header, start = binary.read_header(buffer)
     metadata = {"format_version": FORMAT_VERSION, **header.metadata}
-    if activation := asked or default:
-        named = metadata.setdefault("activation", activation)
-        if asked and find_variant(named)[0] is not find_variant(asked)[0]:
-            raise InvalidError(f"activation is {quote(asked)}, but the file says {quote(named)}")
+    if asked:
+        check_metadata(metadata, asked)
+    if activation := asked or metadata.get("activation", default):
+        metadata["activation"] = activation
     data_bytes = len(buffer) - start
     buffer[:start] = binary.format_header(header.entries, metadata)
     async for chunk in chunks:
         buffer += chunk
         data_bytes += len(chunk)
         if len(buffer) >= WRITE_BYTES:
-            await asyncio.to_thread(file.write, buffer)
+            await exchange.in_thread(file.write, buffer)
             buffer = bytearray()
     binary.check_size(header, data_bytes)
-    await asyncio.to_thread(file.write, buffer)
+    await exchange.in_thread(file.write, buffer)

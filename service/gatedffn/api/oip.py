@@ -1,6 +1,5 @@
 """The Open Inference Protocol under `/v2`. Each module is a model, version 1, with input `x` and output `y`."""
 
-import asyncio
 import zlib
 from typing import Annotated, Any, Literal
 
@@ -8,15 +7,15 @@ from fastapi import APIRouter, Depends, Path
 from pydantic import BaseModel, Field
 
 from gatedffn import __version__
-from gatedffn.api import health
+from gatedffn.api import body, health
 from gatedffn.api.describe import BODY_ERRORS, READ_ERRORS, ReadyService, refusals, takes
-from gatedffn.api.exchange import Answer, Exchange
+from gatedffn.api.exchange import JSON_HEADER, Answer, Exchange
+from gatedffn.api.options import parse_options
 from gatedffn.api.rows import compute_rows
-from gatedffn.api.schemas import Tensor
-from gatedffn.api.tensors import BINARY_GROWTH, JSON_GROWTH, JSON_HEADER, charge_for_json, run_codec
+from gatedffn.api.schemas import NoOptions, Tensor
 from gatedffn.codecs import oip
-from gatedffn.engine import Module
-from gatedffn.errors import NotFoundError, TooLargeError, UnavailableError, UndecodableError, quote
+from gatedffn.errors import NotFoundError, UnavailableError, UndecodableError, quote
+from gatedffn.module import Module
 from gatedffn.service import Service
 
 router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
@@ -146,7 +145,7 @@ async def infer_version(
         pieces = oip.encode(model, request_id, y, as_binary)
         answer = Answer(200, [OCTETS_HEADER, (JSON_LENGTH, b"%d" % len(pieces[0]))], pieces)
     else:
-        answer = Answer(200, [JSON_HEADER], await run_codec(y.nbytes, oip.encode, model, request_id, y, as_binary))
+        answer = Answer(200, [JSON_HEADER], await exchange.run(y.nbytes, oip.encode, model, request_id, y, as_binary))
     # Most HTTP libraries offer a list of encodings unasked, and numbers compress badly. Naming just one is a choice.
     encoding = exchange.headers.get(b"accept-encoding", b"")
     return await _compress(exchange, answer, encoding) if encoding in WINDOW_BITS else answer
@@ -160,25 +159,22 @@ def _find(service: Service, model: str, version: str) -> Module:
 
 
 async def _read(exchange: Exchange) -> oip.Inference:
-    settings, stated = exchange.service.settings, exchange.headers.get(JSON_LENGTH)
-    if stated is None:
-        body = await exchange.read(settings.max_json_body, "--max-json-body", JSON_GROWTH)
-        length = len(body)
-    else:
-        body = await exchange.read(settings.max_body, "--max-body", BINARY_GROWTH)
-        if not (stated.isdigit() and len(stated) < 20 and (length := int(stated)) <= len(body)):
+    parse_options(NoOptions, exchange.scope["query_string"])
+    stated = exchange.headers.get(JSON_LENGTH)
+    document = content = await body.read(exchange, is_binary=stated is not None)
+    if stated is not None:
+        if not (stated.isdigit() and len(stated) < 20 and int(stated) <= len(content)):
             raise UndecodableError(
                 f"Inference-Header-Content-Length is {quote(stated.decode('latin-1'))}, "
-                f"but must be a number up to the body's {len(body)} bytes"
+                f"but must be a number up to the body's {len(content)} bytes"
             )
-        if length > settings.max_json_body:
-            raise TooLargeError(f"the JSON has {length} bytes, but --max-json-body is {settings.max_json_body}")
-    await charge_for_json(exchange, body, length)
-    return await run_codec(length, oip.decode, body, length)
+        body.check_length(int(stated), exchange.service.settings.max_json_body, "--max-json-body")
+        document = content[: int(stated)]
+    return await body.decode_json(exchange, document, oip.decode, document, content)
 
 
 async def _compress(exchange: Exchange, answer: Answer, encoding: bytes) -> Answer:
     exchange.hold(exchange.held + sum(map(len, answer.pieces)))
     packer = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=WINDOW_BITS[encoding])
-    pieces = await asyncio.to_thread(lambda: [*map(packer.compress, answer.pieces), packer.flush()])
+    pieces = await exchange.in_thread(lambda: [*map(packer.compress, answer.pieces), packer.flush()])
     return Answer(answer.status, [*answer.headers, (b"content-encoding", encoding)], pieces)

@@ -33,7 +33,7 @@ def _parse(model: type[BaseModel], query: bytes, *from_body: Any) -> BaseModel:
     values: dict[str, Any] = {}
     for name, raw, is_typed in given:
         if name not in model.model_fields:
-            known = suggest(name, model.model_fields) or f"; the options are {', '.join(model.model_fields)}"
+            known = suggest(name, model.model_fields) or f"; the options are {', '.join(model.model_fields) or 'none'}"
             raise InvalidError(f"{quote(name)} is not an option{known}")
         try:
             value = getattr(model.model_validate({name: raw}, strict=is_typed and not isinstance(raw, str)), name)

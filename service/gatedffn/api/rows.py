@@ -4,9 +4,9 @@ import numpy as np
 
 from gatedffn.api.exchange import Exchange
 from gatedffn.batcher import Job, Outputs
-from gatedffn.codecs import Array, DType, text
-from gatedffn.engine import Module
+from gatedffn.codecs import Array, DType, binary, text
 from gatedffn.errors import InvalidError, TooLargeError
+from gatedffn.module import Module
 
 
 async def compute_rows(
@@ -33,6 +33,7 @@ async def compute_rows(
         job = Job(lambda parts: service.engine.guard(module.run, parts, hidden), x, key, module.inline_rows)
         outputs = await exchange.compute(job)
     else:
+        binary.check_shape("y", (*shape[:-1], max(widths)))
         outputs = tuple(np.empty((0, width), x.dtype) for width in widths)
     if len(shape) == 2 or shape == (0,):
         return outputs

@@ -11,12 +11,16 @@ Vector = list[float] | None
 DTypeName = Literal["float32", "bfloat16", "float16", "float64"]
 
 
-class Options(BaseModel):
-    """These go in the query string, or in a JSON body."""
-
+class NoOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    dtype: DTypeName | None = Field(None, description="The dtype of JSON numbers and of integers; float32 by default.")
+
+class Options(NoOptions):
+    """These go in the query string, or in a JSON body."""
+
+    dtype: DTypeName | None = Field(
+        None, description="The dtype of x or gate, if that is JSON or integers; float32 by default."
+    )
     alpha: FiniteFloat | None = Field(None, description="The slope of leaky_relu or prelu below zero.")
     beta: FiniteFloat | None = Field(None, description="The β of swish.")
 
@@ -31,9 +35,7 @@ class ActivationOptions(Options):
     axis: int | None = Field(None, description="The axis of softmax; the last by default.")
 
 
-class UploadOptions(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
+class UploadOptions(NoOptions):
     activation: str | None = Field(None, description="For a file whose metadata names none.")
 
 

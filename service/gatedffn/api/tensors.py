@@ -1,29 +1,23 @@
 """A request's tensors and options, and its answer, in either encoding."""
 
-import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Mapping
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from gatedffn.api.exchange import Answer, Exchange
+from gatedffn.api import body
+from gatedffn.api.exchange import JSON_HEADER, Answer, Exchange
 from gatedffn.api.options import parse_options
 from gatedffn.api.schemas import Options
+from gatedffn.checkpoints.architecture import check_no_clamp
 from gatedffn.codecs import FLOAT32, FLOAT64, FLOAT_NAMES, FLOATS, Array, DType, binary, cast, text
-from gatedffn.errors import InvalidError, quote, suggest
+from gatedffn.errors import InvalidError, SetupError, quote, suggest
+from gatedffn_kernels.activations import PARAMETERS, find_variant
 
-T = TypeVar("T")
 O = TypeVar("O", bound=Options)  # noqa: E741
 
 BINARY_TYPES = tuple(each.encode() for each in binary.MEDIA_TYPES)
 BINARY_HEADER = (b"content-type", BINARY_TYPES[0])
-JSON_HEADER = (b"content-type", text.MEDIA_TYPE.encode())
-PARAMETERS = ("alpha", "beta")
-
-# Memory for each byte of a body, charged before it is read and corrected once its contents are known.
-BINARY_GROWTH = 2  # the tensors and an answer as large
-JSON_GROWTH = 4  # the tensors, and an answer as it is written
-LONG_JSON_BYTES = 4 << 20  # long enough to hold up the event loop
 
 
 class Fields(Generic[O]):
@@ -43,13 +37,16 @@ class Fields(Generic[O]):
 class Call(Generic[O]):
     """A decoded request. `tensors` are as they came, until `take` gives them their dtype."""
 
-    __slots__ = ("exchange", "is_binary", "options", "tensors")
+    __slots__ = ("exchange", "is_binary", "metadata", "options", "tensors")
 
-    def __init__(self, exchange: Exchange, is_binary: bool, tensors: dict[str, Array], options: O) -> None:
+    def __init__(
+        self, exchange: Exchange, is_binary: bool, tensors: dict[str, Array], options: O, metadata: Mapping[str, str]
+    ) -> None:
         self.exchange = exchange
         self.is_binary = is_binary
         self.tensors = tensors
         self.options = options
+        self.metadata = metadata
 
     def dtype_of(self, name: str) -> DType:
         """The request's dtype, which its tensor `name` decides."""
@@ -71,8 +68,8 @@ class Call(Generic[O]):
         return cast(array, dtype)
 
     def take_rest(self) -> dict[str, Array]:
-        """Each tensor that is left, in its own dtype if it came with one."""
-        default = FLOATS[self.options.dtype or "float32"]
+        """Each tensor that is left, in its own dtype if it came with one. `dtype` rounds none of these to 16 bits."""
+        default = FLOAT64 if self.options.dtype == "float64" else FLOAT32
         keeps = {name: self.is_binary and array.dtype in FLOAT_NAMES for name, array in self.tensors.items()}
         return {name: self.take(name, self.tensors[name].dtype if kept else default) for name, kept in keeps.items()}
 
@@ -99,41 +96,38 @@ class Call(Generic[O]):
             written = {name: text.writable(name, array) for name, array in tensors.items()}
             return text.encode({**written, **facts, "shape": y.shape, "dtype": FLOAT_NAMES[y.dtype]})
 
-        return Answer(200, [JSON_HEADER], [await run_codec(sum([each.nbytes for each in tensors.values()]), encode)])
+        work_bytes = sum([each.nbytes for each in tensors.values()])
+        return Answer(200, [JSON_HEADER], [await self.exchange.run(work_bytes, encode)])
 
 
 async def read_call(exchange: Exchange, fields: Fields[O]) -> Call[O]:
-    settings, query = exchange.service.settings, exchange.scope["query_string"]
     is_binary = exchange.headers.get(b"content-type", b"").lower().startswith(BINARY_TYPES)
+    content = await body.read(exchange, is_binary)
     options: dict[str, Any]
+    metadata: Mapping[str, str] = {}
     if is_binary:
-        tensors, metadata = binary.decode(await exchange.read(settings.max_body, "--max-body", BINARY_GROWTH))
+        tensors, metadata = binary.decode(content)
         for name in tensors:
             if name not in fields.tensors:
                 raise fields.refuse(name, fields.tensors)
         options = {name: value for name, value in metadata.items() if name in fields.option_names} if metadata else {}
     else:
-        body = await exchange.read(settings.max_json_body, "--max-json-body", JSON_GROWTH)
-        await charge_for_json(exchange, body, len(body))
-        options = await run_codec(len(body), text.decode, body, fields.tensors)
-        tensors = {name: options.pop(name) for name in list(options) if name in fields.tensors}
-        for name in options:
-            if name not in fields.option_names:
+        tensors, options = {}, {}
+        for name, value in (await body.decode_json(exchange, content, text.decode, content, fields.tensors)).items():
+            if name not in fields.tensors and name not in fields.option_names:
                 raise fields.refuse(name, [*fields.tensors, *sorted(fields.option_names - set(PARAMETERS))])
-    return Call(exchange, is_binary, tensors, parse_options(fields.options, query, options))
+            if value is not None:
+                (tensors if name in fields.tensors else options)[name] = value
+    parsed = parse_options(fields.options, exchange.scope["query_string"], options)
+    return Call(exchange, is_binary, tensors, parsed, metadata)
 
 
-async def charge_for_json(exchange: Exchange, body: bytes | bytearray, length: int) -> None:
-    """Correct the charge to what decoding the body's first `length` bytes will take.
-
-    A short body is decoded before any other request can run, so if even the worst would fit there is no need to look.
-    """
-    service = exchange.service
-    if length > LONG_JSON_BYTES or service.held_bytes + text.WORST_GROWTH * length > service.settings.max_memory:
-        document = body[:length] if length < len(body) else body
-        exchange.hold(len(body) - length + await run_codec(length, text.decoding_bytes, document))
-
-
-async def run_codec(nbytes: int, function: Callable[..., T], *arguments: Any) -> T:
-    """A thread does not make a codec faster, as they all hold the GIL, but it lets others in between its steps."""
-    return await asyncio.to_thread(function, *arguments) if nbytes > LONG_JSON_BYTES else function(*arguments)
+def check_metadata(metadata: Mapping[str, str], variant: str) -> None:
+    """Weights in safetensors may say what they are for. That must be what the request asks of them."""
+    named = metadata.get("activation", variant)
+    if find_variant(named)[0] is not find_variant(variant)[0]:
+        raise InvalidError(f"the request is for {quote(variant)}, but the body's metadata says {quote(named)}")
+    try:
+        check_no_clamp(metadata, "the body's metadata")
+    except SetupError as error:
+        raise InvalidError(str(error)) from None

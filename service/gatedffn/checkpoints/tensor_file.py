@@ -18,7 +18,7 @@ from torch import Tensor
 from gatedffn.codecs.binary import Entry, parse_entries
 from gatedffn.errors import SetupError, UndecodableError, quote
 
-MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+FORMAT_HEADER_BYTES = 100_000_000  # the format's own limit
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 CONVERT = (
     "load it with transformers and call save_pretrained(folder), or write a state_dict with safetensors.torch.save_file"
@@ -59,7 +59,8 @@ class TensorFile:
     @classmethod
     def open(cls, path: Path) -> "TensorFile":
         with _reading(path) as file:
-            stamp, size = _stamp(file), os.fstat(file.fileno()).st_size
+            status = os.fstat(file.fileno())
+            stamp, size = file_version(status), status.st_size
             header = _read_header(file, path, size)
         try:
             entries, metadata = parse_entries(header[8:])
@@ -78,7 +79,7 @@ class TensorFile:
             same = file.read(len(self.header)) == self.header
             file.seek(len(self.header) + entry.data_offsets[0] + (index or 0) * tensor.nbytes)
             count = file.readinto(tensor.view(-1).view(torch.uint8).numpy())  # type: ignore[attr-defined]
-            if not same or count != tensor.nbytes or _stamp(file) != self.stamp:
+            if not same or count != tensor.nbytes or file_version(os.fstat(file.fileno())) != self.stamp:
                 raise SetupError(f"{self.path} changed while it was being loaded; try again once it is complete")
         return tensor
 
@@ -94,8 +95,8 @@ def _reading(path: Path) -> Iterator[BinaryIO]:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _stamp(file: BinaryIO) -> tuple[int, ...]:
-    status = os.fstat(file.fileno())
+def file_version(status: os.stat_result) -> tuple[int, ...]:
+    """Changes when a file is written to or replaced."""
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
@@ -103,7 +104,7 @@ def _read_header(file: BinaryIO, path: Path, size: int) -> bytes:
     """Eight bytes that give a length, then that many of JSON."""
     start = file.read(32)
     length = int.from_bytes(start[:8], "little")
-    if len(start) > 8 and (length > MAX_HEADER_BYTES or start[8:9] != b"{"):
+    if len(start) > 8 and (length > FORMAT_HEADER_BYTES or start[8:9] != b"{"):
         known = (why for magic, why in IMPOSTORS.items() if start.startswith(magic))
         raise SetupError(f"{path} {next(known, 'is not a safetensors file')}")
     if len(start) <= 8 or size < 8 + length:

@@ -27,6 +27,12 @@ DTYPES: dict[str, DType] = {"F32": FLOAT32, "BF16": BFLOAT16, "F16": FLOAT16, "F
 }
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 
+IMPOSTORS = {
+    b"{": "if it is JSON, send Content-Type: application/json",
+    b"--": "if it is a form, send the file itself as the body",
+    b"PK": "it looks like torch.save's pickle, which is never loaded",
+}
+
 Size = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 
 
@@ -70,10 +76,10 @@ def read_header(body: bytes | bytearray) -> tuple[Header, int]:
 def data_start(prefix: bytes | bytearray) -> int:
     """Where the header ends, from a body's first eight bytes."""
     if len(prefix) < 8:
-        raise UndecodableError(f"the body has {len(prefix)} bytes, too few for safetensors")
+        raise UndecodableError(f"the body has {len(prefix)} bytes, too few for safetensors; in curl, use --data-binary")
     length = int.from_bytes(prefix[:8], "little")
     if length > MAX_HEADER_BYTES:
-        hint = "; if it is JSON, send Content-Type: application/json" if prefix[:1] == b"{" else ""
+        hint = next((f"; {hint}" for magic, hint in IMPOSTORS.items() if prefix.startswith(magic)), "")
         raise UndecodableError(
             f"the body is not safetensors: it claims a header of {length} bytes, past {MAX_HEADER_BYTES}{hint}"
         )
@@ -113,7 +119,7 @@ def check_shape(name: str, shape: tuple[int, ...]) -> None:
     if len(shape) > MAX_AXES:
         raise InvalidError(f"{quote(name)} has {len(shape)} axes, but the most is {MAX_AXES}")
     if math.prod(size for size in shape if size) > MAX_ELEMENTS:  # even an empty array's strides must fit 64 bits
-        raise UndecodableError(f"{quote(name)} claims shape {quote(str(list(shape)))}, which no body can hold")
+        raise UndecodableError(f"{quote(name)} has shape {quote(str(list(shape)))}, which no body can hold")
 
 
 def check_size(header: Header, data_bytes: int) -> None:
@@ -126,7 +132,10 @@ def check_size(header: Header, data_bytes: int) -> None:
 
 def format_header(entries: Mapping[str, Entry], metadata: Mapping[str, str] | None = None) -> bytes:
     """The length and the header, padded so that the data is aligned."""
-    text = msgspec.json.encode({METADATA: metadata, **entries} if metadata else entries)
+    try:
+        text = msgspec.json.encode({METADATA: metadata, **entries} if metadata else entries)
+    except UnicodeEncodeError:
+        raise UndecodableError("the safetensors header is malformed: it holds half a surrogate pair") from None
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
 

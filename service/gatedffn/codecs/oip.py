@@ -59,11 +59,12 @@ class Inference(NamedTuple):
 DECODER = msgspec.json.Decoder(Request)
 
 
-def decode(body: bytes | bytearray, json_length: int) -> Inference:
-    request = _read_request(body[:json_length] if json_length < len(body) else body)
+def decode(document: bytes | bytearray, body: bytes | bytearray) -> Inference:
+    """`document` is the JSON with which `body` begins."""
+    request = _read_request(document)
     asked = request.outputs[0].parameters.binary_data if request.outputs else None
     wants_binary = request.parameters.binary_data_output if asked is None else asked
-    x = _read_tensor(request.inputs[0], body, json_length)
+    x = _read_tensor(request.inputs[0], body, len(document))
     return Inference(x, request.id, wants_binary, request.parameters.timeout / 1e3)
 
 
@@ -105,6 +106,8 @@ def _read_tensor(x: Input, body: bytes | bytearray, start: int) -> Array:
             raise InvalidError(f"x has {stated} bytes, but {x.datatype} {list(x.shape)} takes {size * dtype.itemsize}")
         return view(body, start, dtype, x.shape)
     values = text.decode(b"".join((b'{"x":', x.data, b"}")), ("x",))["x"]
+    if values is None:
+        raise InvalidError("x's data is null, but must be a list of numbers")
     if values.shape not in ((size,), x.shape):
         raise InvalidError(f"x's data has shape {list(values.shape)}, but must be {list(x.shape)}, or that made flat")
     return text.narrow("x", values.reshape(x.shape), dtype)

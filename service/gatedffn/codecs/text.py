@@ -22,16 +22,17 @@ MAX_FIELDS = 64
 ENCODING_BYTES = 48  # for a number: its longest text, twice over as the buffer grows
 OBJECT_BYTES = {b",": 48, b"[": 100, b"{": 160, b'"': 32}  # what each mark in a body can make a parser allocate
 WORST_GROWTH = 6 + max(OBJECT_BYTES.values())
+LIST_WORK_BYTES = 500
 KINDS = {bool: "a boolean", str: "a string", dict: "an object", type(None): "null", list: "a list"}
 
 
 def decode(body: bytes | bytearray, tensors: Container[str]) -> dict[str, Any]:
-    """An object's fields: float64 arrays for those named in `tensors`, and plain values for the rest."""
+    """An object's fields: float64 arrays for those named in `tensors`, and plain values for nulls and the rest."""
     try:
         return _decode_clean(body, tensors)
     except (ValueError, TypeError, RuntimeError, KeyError):
         pass  # leave the handler first, as its traceback holds simdjson's buffers
-    return {name: _to_array(name, value) if name in tensors else value for name, value in load(body).items()}
+    return {name: _field(name, value, tensors) for name, value in load(body).items()}
 
 
 def encode(fields: Mapping[str, Any]) -> bytes:
@@ -69,6 +70,11 @@ def decoding_bytes(body: bytes | bytearray) -> int:
     return copies * len(body) + sum(nbytes * body.count(mark) for mark, nbytes in OBJECT_BYTES.items())
 
 
+def decoding_work(body: bytes | bytearray) -> int:
+    """The time that decoding may take, as the length of a flat list of numbers that takes as long."""
+    return len(body) + LIST_WORK_BYTES * _count_lists(body)
+
+
 def load(body: bytes | bytearray) -> dict[str, Any]:
     try:
         document = json.loads(body, object_pairs_hook=_agreeing, parse_constant=_refuse_constant)
@@ -98,6 +104,10 @@ def _read_list(array: simdjson.Array) -> tuple[Array, int]:
             raise ValueError("ragged")
         lists += len(level)
     return np.frombuffer(array.as_buffer(of_type="d")).reshape(shape), lists
+
+
+def _field(name: str, value: Any, tensors: Container[str]) -> Any:
+    return _to_array(name, value) if name in tensors and value is not None else value
 
 
 def _to_array(name: str, value: Any) -> Array:
@@ -133,9 +143,8 @@ def _decode_clean(body: bytes | bytearray, tensors: Container[str]) -> dict[str,
         elif isinstance(value, simdjson.Array | simdjson.Object):
             raise ValueError("a container where none belongs")
         else:
-            fields[name] = _to_array(name, value) if name in tensors else value
-    brackets = len(body) - len(body.replace(b"[", b""))  # replace() leaps with memchr, at ten times count()'s speed
-    if len(fields) != len(document) or lists != brackets:
+            fields[name] = _field(name, value, tensors)
+    if len(fields) != len(document) or lists != _count_lists(body):
         raise ValueError("a name twice, or a list among numbers")
     return fields
 
@@ -143,6 +152,10 @@ def _decode_clean(body: bytes | bytearray, tensors: Container[str]) -> dict[str,
 @np.errstate(over="raise")
 def _to_float32(array: Array) -> Array:
     return array.astype(FLOAT32)
+
+
+def _count_lists(body: bytes | bytearray) -> int:
+    return len(body) - len(body.replace(b"[", b""))  # replace() leaps with memchr, at ten times count()'s speed
 
 
 def _faults(name: str, value: Any, shape: list[int], index: tuple[int, ...]) -> Iterator[str]:
@@ -157,7 +170,8 @@ def _faults(name: str, value: Any, shape: list[int], index: tuple[int, ...]) -> 
         yield f"{name} is ragged: {_at(name, index)} is {came}, but {first} is a list of {shape[depth]}"
     elif depth + 1 < len(shape) or not set(map(type, value)) <= {float, int}:
         for position, child in enumerate(value):
-            yield from _faults(name, child, shape, (*index, position))
+            if depth + 1 < len(shape) or type(child) not in (float, int):
+                yield from _faults(name, child, shape, (*index, position))
 
 
 def _agreeing(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import re
 import resource
 from contextlib import closing
 from datetime import UTC, datetime
@@ -39,8 +40,15 @@ def run(plan: Plan) -> Results:
     with closing(Connection(plan.url, None, plan.timeout, RETRIES, media_type)) as connection:
         samples = gather(connection, plan, module)
         terminal.print_heading(plan, module)
-        stages = [_run_stage(plan, load, connection, samples) for load in plan.loads]
-    faults = list(find_faults(plan, stages))
+        stages, faults = [], []
+        try:
+            for load in plan.loads:
+                stages.append(_run_stage(plan, load, connection, samples))
+        except KeyboardInterrupt:
+            if not stages:
+                raise
+            faults.append(f"interrupted after {len(stages)} of {len(plan.loads)} stages")
+    faults += find_faults(plan, stages)
     results = Results(
         url=str(connection.url),
         began=began,
@@ -65,6 +73,8 @@ def run(plan: Plan) -> Results:
 
 
 def _find_module(plan: Plan) -> dict[str, Any]:
+    if re.search(r"[^/]/ffn/\w+$", plan.url):
+        raise SetupError("give the server's own URL, without /ffn, and choose the module with --module")
     with Client(plan.url, timeout=plan.timeout, retries=RETRIES) as client:
         modules = client.modules() if plan.module is None else [client.module(plan.module)]
     if not modules:

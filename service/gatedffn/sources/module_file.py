@@ -13,9 +13,9 @@ from gatedffn.checkpoints.architecture import check_no_clamp
 from gatedffn.checkpoints.tensor_file import TensorFile, meta_tensor
 from gatedffn.errors import SetupError, quote
 from gatedffn_kernels import InputError, Weights
+from gatedffn_kernels.activations import PARAMETERS
 
 FORMAT_VERSION = "1"
-PARAMETERS = ("alpha", "beta")
 
 
 def read_block(path: Path, name: str, activation: str | None = None) -> Block:

@@ -76,7 +76,7 @@ function describeHidden(hidden) {
   const dead = hidden.filter((value) => value === 0).length;
   const faint = hidden.filter((value) => value !== 0 && Math.abs(value) < FAINT * largest).length;
   const share = `${format((100 * dead) / hidden.length, 3)}%`;
-  const note = `Of ${hidden.length}, ${dead} at exactly zero and ${faint} more under ${100 * FAINT}% of the largest`;
+  const note = `For this row, ${dead} of ${hidden.length} units are exactly zero. Another ${faint} are under ${100 * FAINT}% of the largest.`;
   return ["Hidden activations: ", html("strong", {}, `${share} dead`), html("div", { class: "quiet" }, note)];
 }
 

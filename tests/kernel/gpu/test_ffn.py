@@ -73,6 +73,12 @@ def test_a_product_from_cublas_is_activated_column_by_column(gated):
         assert_rows_close(got, expected)
 
 
+def test_a_product_that_overflows_in_cublas_is_not_hidden_by_the_activation():
+    weights = Weights.named({"w_up": torch.full((1, 1), -300.0).half(), "w_down": torch.ones(1, 1).half()}, "tanh")
+    (y,) = FFN(weights.to(DEVICE), ALL_CUBLAS)(torch.full((1, 1), 300.0, device=DEVICE).half(), False)
+    assert not y.isfinite().any()
+
+
 def test_cublas_starts_up_in_the_first_call_and_so_never_in_a_capture(monkeypatch):
     smallest, *_, largest = (tile for tile in TILES if tile.product == "direct")
     tiles = replace(smallest, cublas_up=False, cublas_down=False), replace(largest, cublas_down=True)

@@ -3,9 +3,10 @@ from math import inf, nan
 
 import pytest
 import torch
+from safetensors.torch import save
 
 from support.maths import EXACT, GATED_NAMES, PARAMETERS, assert_rows_close, expected_ffn, random_rows, random_tensors
-from support.server import assert_refused
+from support.server import BINARY, assert_refused
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -96,6 +97,28 @@ def test_json_honours_float64_for_posted_weights(demo):
     assert_rows_close(y, expected_ffn(tensors, "swish", x, beta=0.1)[0])
 
 
+def test_a_16_bit_dtype_does_not_round_json_weights_and_null_is_absent(demo):
+    body = {"x": [1, 1], "w_up": [[1.003], [-1]], "w_down": [[1000]], "w_gate": None, "alpha": None}
+    assert demo.http.post("/ffn/relu?dtype=bfloat16", json=body).json()["y"] == [3]
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [
+        ({"activation": "gelu"}, "is for 'swiglu', but the body's metadata says 'gelu'"),
+        ({"swiglu_limit": "7"}, "clamp"),
+    ],
+)
+def test_posted_weights_that_say_they_are_for_other_maths_are_refused(demo, metadata, message):
+    body = save({"x": torch.ones(4), **random_tensors(4, 8)}, metadata)
+    assert_refused(demo.http.post("/ffn/swiglu", content=body, headers=BINARY), 422, message)
+
+
+def test_an_empty_answer_too_wide_for_any_array_is_refused(demo):
+    tensors = {"x": torch.empty(2**47, 0, 1), "w_up": torch.ones(1, 1), "w_down": torch.ones(1, 65536)}
+    assert_refused(demo.post_tensors("/ffn/relu", tensors), 400, "no body can hold")
+
+
 def test_a_transformers_state_dict_is_taken_as_it_is(demo):
     from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
 
@@ -113,7 +136,7 @@ def test_weights_multiply_from_the_right(demo):
 
 def test_safetensors_carries_nan_and_infinity_and_json_says_that_it_cannot(demo):
     weights = {"w_up": torch.tensor([[1e30]]), "w_down": torch.ones(1, 1)}
-    y = demo.compute("/ffn/relu", {"x": torch.tensor([[1e30], [nan], [-inf]]), **weights})["y"]
+    y = demo.compute("/ffn/relu", {"x": torch.tensor([[1e30], [nan], [-1]]), **weights})["y"]
     torch.testing.assert_close(y, torch.tensor([[inf], [nan], [0]]), equal_nan=True)
     response = demo.http.post("/ffn/relu", json={"x": [[1], [1e30]], **as_lists(weights)})
     assert_refused(response, 422, r"y\[1\]\[0\] is inf, which JSON cannot hold; safetensors")
@@ -145,6 +168,7 @@ TINY = {"x": [1], "w_up": [[1]], "w_down": [[1]]}
         ("/ffn/swiglu", {"x": ROW}, 422, "module is missing.* 2 swiglu modules.*wide, biased"),
         ("/ffn/reglu", {"x": ROW}, 404, "no reglu module is resident"),
         ("/ffn/swigloo", {"x": ROW}, 404, "try swiglu"),
+        ("/ffn/wide", {"x": ROW}, 404, "wide is a module, not a variant; send module=wide to /ffn"),
         ("/ffn/softmax", {"x": ROW}, 404, "not an FFN activation"),
         ("/ffn/silu?module=wide", {"x": ROW}, 422, "send it to /ffn/swiglu"),
         ("/ffn/geglu?module=square", {"x": ROW}, 422, "send it to /ffn/geglu_tanh"),

@@ -34,7 +34,11 @@ def assert_read_as(decoded, value):
 
 
 @settings(max_examples=600)
-@given(x=trees | number_trees, other=number_trees, module=st.sampled_from(["a", "[", "[]]"]))
+@given(
+    x=trees.filter(lambda x: x is not None) | number_trees,
+    other=number_trees,
+    module=st.sampled_from(["a", "[", "[]]"]),
+)
 def test_a_rectangle_of_numbers_is_read_and_anything_else_is_refused(x, other, module):
     body = json.dumps({"x": x, "up": other, "module": module}).encode()
     if None in (shape_of(x), shape_of(other)):
@@ -57,7 +61,7 @@ def test_a_damaged_body_is_refused_or_read_as_python_reads_it(body):
     else:
         document = json.loads(body)
         assert fields.keys() == document.keys()
-        if "x" in fields:
+        if fields.get("x") is not None:
             assert_read_as(fields["x"], document["x"])
 
 
