@@ -106,7 +106,7 @@ def _goodput(server: Server, folder: str) -> tuple[str, ...]:
         report = Path(folder, "load.json")
         command = ["loadtest", server.url, "--rows", LOAD_ROWS, "--seconds", LOAD_SECONDS, "--json", report, *flags]
         subprocess.run([sys.executable, "-m", "gatedffn", *map(str, command)], check=True, stdout=sys.stderr)
-        return max(step["requests_per_second"] for step in json.loads(report.read_text())["steps"])
+        return json.loads(report.read_text())["stages"][0]["requests_per_second"]
 
     peak = answered("--concurrency", 8)
     return "answers/s at three times capacity ÷ peak", f"{answered('--rate', round(3 * peak)) / peak:.0%}", "over 80%"
