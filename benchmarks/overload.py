@@ -10,7 +10,9 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import httpx
@@ -41,7 +43,7 @@ def _body(rows: int) -> bytes:
 
 
 async def _post(http: aiohttp.ClientSession, body: bytes) -> int:
-    async def pieces():
+    async def pieces() -> AsyncIterator[bytes]:
         for start in range(0, len(body), MIB):
             yield body[start : start + MIB]
 
@@ -51,24 +53,23 @@ async def _post(http: aiohttp.ClientSession, body: bytes) -> int:
         return response.status
 
 
-async def _slowest_while(work: asyncio.Future, call) -> float:
+async def _slowest_while(work: asyncio.Future[Any], call: Callable[[], Awaitable[float]]) -> float:
     slowest = 0.0
     while not work.done():
-        began = time.perf_counter()
-        await call()
-        slowest = max(slowest, time.perf_counter() - began)
+        slowest = max(slowest, await call())
         await asyncio.sleep(PROBE_SECONDS)
     return slowest
 
 
 async def _flood(server: Server) -> list[tuple[str, ...]]:
     body, before = _body(FLOOD_ROWS), server.process.memory_info().rss
+
+    async def probe() -> float:
+        """By another process, as this one is busy sending."""
+        command = ["curl", "-sf", "--noproxy", "*", "-o", "/dev/null", "-w", "%{time_total}", server.url + "/health"]
+        return float(await asyncio.to_thread(subprocess.check_output, command))
+
     async with aiohttp.ClientSession(server.url) as http:
-
-        async def probe() -> None:
-            async with http.get("/health", raise_for_status=True):
-                pass
-
         flood = asyncio.gather(*(_post(http, body) for _ in range(FLOOD_CLIENTS)))
         slowest = await _slowest_while(flood, probe)
     status = dict(line.split(":", 1) for line in Path(f"/proc/{server.process.pid}/status").read_text().splitlines())
@@ -84,10 +85,16 @@ async def _flood(server: Server) -> list[tuple[str, ...]]:
 async def _growth(server: Server) -> list[tuple[str, ...]]:
     row, seconds = _body(1), []
     async with aiohttp.ClientSession(server.url) as http:
+
+        async def timed(body: bytes) -> float:
+            began = time.perf_counter()
+            await _post(http, body)
+            return time.perf_counter() - began
+
         for body in (_body(4_000), _body(40_000)):
-            began, large = time.perf_counter(), asyncio.ensure_future(_post(http, body))
-            slowest = await _slowest_while(large, lambda: _post(http, row))
-            seconds.append(time.perf_counter() - began)
+            large = asyncio.ensure_future(timed(body))
+            slowest = await _slowest_while(large, lambda: timed(row))
+            seconds.append(large.result())
     return [
         ("time for 40,000 rows ÷ time for 4,000", f"{seconds[1] / seconds[0]:.1f}×", "about 10×"),
         ("the slowest one-row request meanwhile", f"{slowest * 1e3:.0f} ms", "not starved"),
@@ -95,10 +102,11 @@ async def _growth(server: Server) -> list[tuple[str, ...]]:
 
 
 def _refusal(server: Server) -> tuple[str, ...]:
-    body, began = bytes(300 * MIB), time.perf_counter()
-    status = httpx.post(server.url + "/ffn", content=body, headers=HEADERS, trust_env=False).status_code
-    seconds = time.perf_counter() - began
-    return f"a {status} for 300 MiB, from a client that sends it all first", f"{seconds:.2f} s", "under 1 s"
+    with httpx.Client(headers=HEADERS, trust_env=False) as http:
+        began = time.perf_counter()
+        status = http.post(server.url + "/ffn", content=iter([bytes(MIB)] * 300)).status_code
+        seconds = time.perf_counter() - began
+    return f"a {status} for 300 MiB in chunks, from a client that sends it all first", f"{seconds:.2f} s", "under 1 s"
 
 
 def _goodput(server: Server, folder: str) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""uvicorn's HTTP/1.1, with a bound on what a connection can hold before a request begins, and fewer packets."""
+"""uvicorn's HTTP/1.1, with bounds on what a connection can take outside a request, and fewer packets."""
 
 import asyncio
 from typing import Any
@@ -53,7 +53,12 @@ class Protocol(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         began_earlier = self._head_bytes is not None  # otherwise `data` may start with the end of the last body
         super().data_received(data)
-        if self._head_bytes is not None and not self.transport.is_closing():
+        if self._head_bytes is None:
+            if self.cycle is not None and self.cycle.response_complete:
+                # This is the rest of a refused body. Read without pause, a flood of those would hold up the probes.
+                self.flow.pause_reading()
+                self.loop.call_soon(self.flow.resume_reading)
+        elif not self.transport.is_closing():
             self._head_bytes += len(data) * began_earlier
             if self._head_bytes > MAX_HEAD_BYTES:
                 self.send_400_response(f"The request's headers are past {MAX_HEAD_BYTES} bytes.")

@@ -13,6 +13,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from gatedffn.engine import GPU_LANES
 from support import faulty
 from support.maths import assert_rows_close, expected_ffn, random_rows
 from support.server import BINARY, assert_refused, serving, wait_until
@@ -73,20 +74,17 @@ def device_held(server):
     server.hold_file.touch()
     with ThreadPoolExecutor() as blockers:
         try:
-            while not server.metric("queue_rows"):  # the last of them waits, which proves that no lane is free
-                held = server.metric("held_bytes")
-                blockers.submit(
-                    server.post_tensors, "/ffn", {"x": torch.full((1, 8), float(faulty.WAIT))}, module="plain"
-                )
-                wait_until(lambda held=held: server.metric("held_bytes") > held)
+            for _ in range(GPU_LANES if torch.cuda.is_available() else 1):
+                held = server.log.count("holding a lane")
+                blockers.submit(post, server, signal_row(faulty.WAIT))
+                wait_until(lambda held=held: server.log.count("holding a lane") > held)
             yield
         finally:
             server.hold_file.unlink()
 
 
 def wait_for_rows(server, rows):
-    """Until that many wait, beside the one that `device_held` leaves in the queue."""
-    wait_until(lambda: server.metric("queue_rows") == rows + 1)
+    wait_until(lambda: server.metric("queue_rows") == rows)
 
 
 def open_request(server, path, body, length=None, content_type="application/x-safetensors"):
@@ -240,7 +238,6 @@ def test_sigterm_fails_readiness_answers_accepted_work_and_exits(module_files, t
 
 def test_a_broken_device_fails_liveness_and_a_drain_that_cannot_end_is_cut_short(module_files, tmp_path, pool):
     with faulty_server(module_files, tmp_path, "--drain-seconds=0.2") as server:
-        server.hold_file.touch()
         with open_request(server, WIDE, b"\0", length=100) as late:
             wait_until(lambda: server.metric("held_bytes"))
             post(server, signal_row(faulty.BREAK_DEVICE))

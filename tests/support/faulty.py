@@ -21,8 +21,10 @@ def load_faulty(engine, block):
 
     def run(parts, hidden):
         signal = parts[0][0, 0]
-        while signal == WAIT and Path(os.environ["HOLD_DEVICE"]).exists():
-            time.sleep(0.005)
+        if signal == WAIT:
+            print("holding a lane", flush=True)
+            while Path(os.environ["HOLD_DEVICE"]).exists():
+                time.sleep(0.005)
         if signal == RAISE:
             raise ZeroDivisionError("a secret detail")
         if signal == EXHAUST:
