@@ -20,7 +20,6 @@ from gatedffn.sources import find_blocks
 
 REPEATS = 2
 LOAD_IN_TRANSFORMERS = f"import transformers; transformers.AutoModelForCausalLM.from_pretrained({MODEL!r})"
-NEXT_TO_NOTHING = "random:swiglu:4x16:bfloat16"
 LARGE_ROWS = 45_000
 MIB = 1 << 20
 
@@ -41,10 +40,11 @@ def start_up() -> str:
 def memory() -> str:
     shapes = [block.shapes for block in find_blocks([MODEL])]
     stored = sum(each.nbytes for each in shapes)
-    with gatedffn(NEXT_TO_NOTHING):  # so that neither of the others has to compile
+    one_block = (MODEL, "--only", "*.0.mlp")
+    with gatedffn(*one_block):  # so that neither of the others has to compile
         pass
-    with gatedffn(NEXT_TO_NOTHING) as bare:
-        fixed = _status(bare, "VmRSS")
+    with gatedffn(*one_block) as bare:
+        fixed = _status(bare, "VmRSS") - shapes[0].nbytes
     with gatedffn(MODEL) as server, Client(server.url) as client:
         resident, peak = _status(server, "VmRSS"), _status(server, "VmHWM")
         lines = [
@@ -60,7 +60,7 @@ def memory() -> str:
             call()
             lines.append((f"peak of a request to `{route}`", _status(server, "VmHWM") - resident, "its body", x.nbytes))
     rows = ((what, f"{a / MIB:,.0f}", beside, f"{b / MIB:,.0f}", f"{a / b:.2f}×") for what, a, beside, b in lines)
-    legend = f"A server with next to no weights takes a fixed {fixed / MIB:,.0f} MiB."
+    legend = f"The fixed amount is {fixed / MIB:,.0f} MiB: a server with one of the blocks, less that block."
     return f"### Memory\n\n{legend}\n\n{table(('resident memory', 'MiB', 'beside', 'MiB', 'ratio'), rows)}"
 
 
