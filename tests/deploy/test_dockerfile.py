@@ -117,7 +117,7 @@ def test_the_command_serves_on_the_fused_kernel_until_it_is_stopped(image):
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(10) == 0
         assert not image.is_healthy(server.port)
-        assert server.log.count("\n") == 1, server.log
+        assert [line.split()[1] for line in server.log.splitlines()] == ["Loading", "Ready"], server.log
     assert any(path.is_file() for path in Path(image.config["VOLUME"].split()[1]).rglob("*")), "no kernel was cached"
 
 
