@@ -12,6 +12,9 @@ class Block:
     shapes: Weights  # on torch's meta device
     load: Callable[[], Weights]  # reads this block alone, into host memory that no file backs
 
+    def served_shapes(self, quantize: str | None) -> Weights:
+        return self.shapes.quantized() if quantize else self.shapes
+
 
 # A source's blocks by name. Opening one may cost a request to the hub, so only those that are wanted get opened.
 Listing = dict[str, Callable[[], Block]]

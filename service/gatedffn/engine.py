@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Literal, ParamSpec, TypeVar
 
 import torch
-from pydantic import ByteSize
 
 from gatedffn import allocator, machine
 from gatedffn.blocks import Block
@@ -14,6 +13,7 @@ from gatedffn.cuda import Graphs, Ring, is_out_of_memory, sticky_error
 from gatedffn.errors import SetupError, UnavailableError
 from gatedffn.module import Module, posted_module, resident_module
 from gatedffn.probe import summary
+from gatedffn.settings import format_size
 from gatedffn.vetting import Vetter
 from gatedffn_kernels import InputError, Weights, backends
 from gatedffn_kernels.backends import BackendChoice
@@ -71,15 +71,12 @@ class Engine:
             self.backend, self._fallback = "torch", reason
 
     def check_room(self, blocks: Sequence[Block]) -> None:
-        needed, free = sum(self.shapes(block).nbytes for block in blocks), self.free_memory()
+        needed, free = sum(block.served_shapes(self.quantize).nbytes for block in blocks), self.free_memory()
         if needed > free:
             raise SetupError(
-                f"the weights need {ByteSize(needed).human_readable()}, but {self.device} has "
-                f"{ByteSize(free).human_readable()} free; choose fewer with --only, or try --quantize int8"
+                f"the weights need {format_size(needed)}, but {self.device} has "
+                f"{format_size(free)} free; choose fewer with --only, or try --quantize int8"
             )
-
-    def shapes(self, block: Block) -> Weights:
-        return block.shapes.quantized() if self.quantize else block.shapes
 
     def free_memory(self) -> int:
         if self.device.type != "cuda":
@@ -95,7 +92,7 @@ class Engine:
     def load(self, block: Block) -> Module:
         """The block on the device, with nothing left to compile. Safe while other modules are being served."""
         try:
-            if backends.choose(self.backend, self.device, self.shapes(block).outline.dtype) == "triton":
+            if backends.choose(self.backend, self.device, block.served_shapes(self.quantize).outline.dtype) == "triton":
                 return self._vetter.load(block.name, self.weights(block))
             return resident_module(block.name, self.weights(block), self.backend, self._ring, self._fallback)
         except RuntimeError as error:

@@ -3,9 +3,8 @@
 import json
 from typing import Any
 
-from pydantic import ByteSize
-
 from gatedffn.blocks import Block
+from gatedffn.settings import format_size
 from gatedffn_kernels.arrays import dtype_name
 from gatedffn_kernels.weights import Outline
 
@@ -27,7 +26,7 @@ def describe(name: str, outline: Outline, nbytes: int) -> dict[str, Any]:
 
 
 def describe_block(block: Block, quantize: str | None) -> dict[str, Any]:
-    shapes = block.shapes.quantized() if quantize else block.shapes
+    shapes = block.served_shapes(quantize)
     return describe(block.name, shapes.outline, shapes.nbytes)
 
 
@@ -36,9 +35,9 @@ def as_json(modules: list[dict[str, Any]]) -> str:
 
 
 def as_table(modules: list[dict[str, Any]]) -> str:
-    sized = [{**each, "memory": ByteSize(each["bytes"]).human_readable()} for each in modules]
+    sized = [{**each, "memory": format_size(each["bytes"])} for each in modules]
     rows = [COLUMNS, *([str(each[column]) for column in COLUMNS] for each in sized)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    total = ByteSize(sum(each["bytes"] for each in modules)).human_readable()
+    total = format_size(sum(each["bytes"] for each in modules))
     return "\n".join([*lines, f"Modules: {len(modules)}. Memory for their weights: {total}."])

@@ -30,6 +30,11 @@ def _parse_size(value: str | int) -> int:
     raise typer.BadParameter(f"{value!r} is not a size such as 64MiB")
 
 
+def format_size(nbytes: int) -> str:
+    """As a flag takes it, such as 64.0MiB."""
+    return ByteSize(nbytes).human_readable()
+
+
 def _size(description: str, shown: str) -> Any:
     return typer.Option(help=description, parser=_parse_size, metavar="SIZE", show_default=shown)
 

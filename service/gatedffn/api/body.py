@@ -4,9 +4,10 @@ import zlib
 from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
-from gatedffn.api.exchange import LONG_WORK_BYTES, Exchange, size
+from gatedffn.api.exchange import LONG_WORK_BYTES, Exchange
 from gatedffn.codecs import text
 from gatedffn.errors import TooLargeError, UndecodableError, quote
+from gatedffn.settings import format_size
 
 T = TypeVar("T")
 
@@ -69,7 +70,7 @@ async def decode_json(exchange: Exchange, document: bytes | bytearray, decode: C
 
 def check_length(length: int, limit: int, flag: str) -> None:
     if length > limit:
-        raise TooLargeError(f"the body has at least {length} bytes, but {flag} is {limit} ({size(limit)})")
+        raise TooLargeError(f"the body has at least {length} bytes, but {flag} is {limit} ({format_size(limit)})")
 
 
 def _declared_length(exchange: Exchange, limit: int, flag: str) -> int:

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
-from pydantic import ByteSize
 from starlette.types import Receive, Scope, Send
 
 from gatedffn.batcher import Job, Outputs
 from gatedffn.codecs import Buffer, text
 from gatedffn.errors import APIError, DeadlineError, OverloadedError, TooLargeError
 from gatedffn.service import Service
+from gatedffn.settings import format_size
 
 T = TypeVar("T")
 
@@ -65,10 +65,10 @@ class Exchange:
         if total > ceiling and nbytes > self.held:
             if nbytes > ceiling:
                 raise TooLargeError(
-                    f"this request needs {size(nbytes)} of memory, but --max-memory is {size(budget)}, "
-                    f"of which one may take {size(ceiling)}; split it"
+                    f"this request needs {format_size(nbytes)} of memory, but --max-memory is {format_size(budget)}, "
+                    f"of which one may take {format_size(ceiling)}; split it"
                 )
-            raise OverloadedError(f"open requests hold the server's {size(budget)} of memory; try again shortly")
+            raise OverloadedError(f"open requests hold the server's {format_size(budget)} of memory; try again shortly")
         service.held_bytes, self.held = total, nbytes
 
     def release(self) -> None:
@@ -157,7 +157,3 @@ class Exchange:
 
     def _expect_progress(self) -> None:
         self.stalls_at = perf_counter() + self.service.settings.stall_seconds
-
-
-def size(nbytes: int) -> str:
-    return ByteSize(nbytes).human_readable()

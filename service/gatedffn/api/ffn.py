@@ -20,7 +20,7 @@ from gatedffn_kernels.weights import TENSOR_NAMES
 router = APIRouter(tags=["FFN"])
 
 FIELDS = Fields(FFNOptions, ("x", *TENSOR_NAMES))
-COLUMN_BYTES = 48
+COLUMN_BYTES = 48  # the CPU kernel's scales, biases and parameter, for each column of a posted layer
 OUTPUTS = ("y", "hidden")
 DEMO_ROW = {"x": [1, 2, 3, 4]}
 DEMO_WEIGHTS = {"x": [1, 0], "w_gate": [[1], [0]], "w_up": [[2], [0]], "w_down": [[1, -1]]}

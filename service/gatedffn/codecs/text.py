@@ -22,7 +22,7 @@ MAX_FIELDS = 64
 ENCODING_BYTES = 48  # for a number: its longest text, twice over as the buffer grows
 OBJECT_BYTES = {b",": 48, b"[": 100, b"{": 160, b'"': 32}  # what each mark in a body can make a parser allocate
 WORST_GROWTH = 6 + max(OBJECT_BYTES.values())
-LIST_WORK_BYTES = 500
+LIST_WORK_BYTES = 500  # at worst, checking one list takes as long as reading this much of a flat one
 KINDS = {bool: "a boolean", str: "a string", dict: "an object", type(None): "null", list: "a list"}
 
 
