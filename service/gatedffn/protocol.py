@@ -1,82 +1,75 @@
-"""uvicorn's HTTP/1.1, with bounds on what a connection can take outside a request, and fewer packets."""
+"""uvicorn's HTTP/1.1, with bounds on what a connection can take outside a request, and less work for each request."""
 
 import asyncio
-from typing import Any
+from collections.abc import Iterable
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from starlette.types import Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 MAX_HEAD_BYTES = 64 << 10
-LINGER_SECONDS = 10
-
-
-class Transport:
-    """uvicorn writes an answer's head and its body apart. The second system call, and the client's second wake-up, cost
-    a tenth of a one-row request, so this holds the head of a 200 until the next write or the end of the answer."""
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport = transport
-        self._head = b""
-        self.is_closing = transport.is_closing
-
-    def write(self, data: bytes) -> None:
-        if self._head or not data.startswith(b"HTTP/1.1 200 "):
-            data, self._head = self._head + data, b""
-            self._transport.write(data)
-        else:
-            self._head = data
-
-    def flush(self) -> None:
-        if self._head:
-            self.write(b"")
-
-    def close(self) -> None:
-        """A transport closes only once its buffer is empty, which a client that has stopped reading never allows."""
-        if not self.is_closing():
-            self.flush()
-            if self._transport.get_write_buffer_size():
-                asyncio.get_running_loop().call_later(LINGER_SECONDS, self._transport.abort)
-            self._transport.close()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
 
 
 class Protocol(HttpToolsProtocol):
-    transport: Any
-    _head_bytes: int | None = None  # None unless a request's line and headers are being read
+    """One timer watches a connection for its whole life, where uvicorn would start and cancel one for each request."""
+
+    _stray_bytes = 0  # read since a head ended or a piece of a body came: headers, or trailers
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self.transport = Transport(transport)
+        self._active_at = self.loop.time()
         self._close_if_silent()
 
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._timer.cancel()
+
     def data_received(self, data: bytes) -> None:
-        began_earlier = self._head_bytes is not None  # otherwise `data` may start with the end of the last body
+        cycle, self._active_at = self.cycle, self.loop.time()
+        self._stray_bytes += len(data)
         super().data_received(data)
-        if self._head_bytes is None:
-            if self.cycle is not None and self.cycle.response_complete:
-                # This is the rest of a refused body. Read without pause, a flood of those would hold up the probes.
-                self.flow.pause_reading()
-                self.loop.call_soon(self.flow.resume_reading)
-        elif not self.transport.is_closing():
-            self._head_bytes += len(data) * began_earlier
-            if self._head_bytes > MAX_HEAD_BYTES:
-                self.send_400_response(f"The request's headers are past {MAX_HEAD_BYTES} bytes.")
-            elif self.cycle is None or self.cycle.response_complete:
-                self._close_if_silent()
+        if self.cycle is not cycle:
+            self._stray_bytes = 0
+        elif self._stray_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The request's headers are past {MAX_HEAD_BYTES} bytes.")
 
-    def on_message_begin(self) -> None:
-        self._head_bytes = 0
-        super().on_message_begin()
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        super().on_headers_complete()
+    def on_body(self, body: bytes) -> None:
+        self._stray_bytes = 0
+        if not self.cycle.response_complete:
+            super().on_body(body)
+        elif not self.flow.read_paused:  # read without pause, a flood of refused bodies would hold up the probes
+            self.flow.pause_reading()
+            self.loop.call_soon(self.flow.resume_reading)
 
     def on_response_complete(self) -> None:
-        self.transport.flush()  # the answer to HEAD has no body
-        super().on_response_complete()
+        self._active_at = self.loop.time()
+        if self.pipeline:
+            super().on_response_complete()
+        elif self.flow.read_paused and not self.transport.is_closing():
+            self.flow.resume_reading()
 
     def _close_if_silent(self) -> None:
-        """uvicorn starts this timer only after an answer."""
-        self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
+        """It aborts, as `close` waits for the last bytes to leave, which a client that never reads does not allow."""
+        if self.cycle is not None and not self.cycle.response_complete and not self.transport.is_closing():
+            self._active_at = self.loop.time()
+        remaining = self._active_at + self.timeout_keep_alive - self.loop.time()
+        if remaining > 0:
+            self._timer = self.loop.call_later(remaining, self._close_if_silent)
+        else:
+            self.transport.abort()
+
+
+def send_at_once(
+    send: Send, headers: list[tuple[bytes, bytes]], body: Iterable[bytes | bytearray | memoryview]
+) -> bool:
+    """A whole 200 in one write, unless the connection needs care. The headers must be valid, and give the length.
+
+    `send` itself checks each header and writes the head and the body apart, which costs a fifth of a one-row request.
+    """
+    cycle: RequestResponseCycle = send.__self__  # type: ignore[attr-defined]
+    if cycle.disconnected or cycle.flow.write_paused or not cycle.keep_alive:
+        return False
+    head = b"\r\n".join(map(b": ".join, cycle.default_headers + headers))
+    cycle.transport.write(b"".join([b"HTTP/1.1 200 OK\r\n", head, b"\r\n\r\n", *body]))
+    cycle.response_started = cycle.response_complete = True
+    cycle.on_response()
+    return True

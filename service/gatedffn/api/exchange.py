@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 from gatedffn.batcher import Job, Outputs
 from gatedffn.codecs import Buffer, text
 from gatedffn.errors import APIError, DeadlineError, OverloadedError, TooLargeError
+from gatedffn.protocol import send_at_once
 from gatedffn.service import Service
 from gatedffn.settings import format_size
 
@@ -124,11 +125,10 @@ class Exchange:
         self.abandoned = None
         send, length = self._send, sum(map(len, answer.pieces))
         answer.headers.append((b"content-length", b"%d" % length))
+        if answer.status == 200 and length <= PROGRESS_BYTES and send_at_once(send, answer.headers, answer.pieces):
+            return
         self._expect_progress()
         await send({"type": "http.response.start", "status": answer.status, "headers": answer.headers})
-        if length <= PROGRESS_BYTES:
-            await send({"type": "http.response.body", "body": b"".join(answer.pieces)})
-            return
         for piece in answer.pieces:
             for start in range(0, len(piece), SEND_BYTES):
                 chunk = bytes(piece[start : start + SEND_BYTES])  # a view would let a stalled socket hold the whole
