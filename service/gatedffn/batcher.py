@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gatedffn.cores import Cores
 from gatedffn.metrics import Metrics
 
 REST_SECONDS = 0.1
@@ -33,6 +34,7 @@ class Job:
     x: NDArray[Any]  # [rows ≥ 1, …]
     key: Hashable = None  # None: shares its batches with nobody
     inline_rows: int = 0  # a batch this small is quicker to run on the event loop than to hand to a thread
+    turn_rows: int = 0  # and one this small runs there while the loop and the kernel take turns: see `Cores`
 
     queue_seconds: float = 0.0
     compute_seconds: float = 0.0
@@ -45,7 +47,7 @@ class Job:
     @classmethod
     def whole(cls, function: Callable[[], object], is_quick: bool) -> "Job":
         """Work that is not cut by rows. It counts as one, and its one output is what `function` returns."""
-        return cls(lambda _: (function(),), np.empty((1, 0)), inline_rows=int(is_quick))
+        return cls(lambda _: (function(),), np.empty((1, 0)), inline_rows=int(is_quick), turn_rows=int(is_quick))
 
 
 Batch = list[tuple[Job, int, int]]  # each job, with its first row and the row after its last
@@ -54,12 +56,20 @@ Batch = list[tuple[Job, int, int]]  # each job, with its first row and the row a
 class Batcher:
     """`lanes` threads run the batches, and call `rest` when work stops. Everything else happens on the event loop."""
 
-    def __init__(self, lanes: int, max_rows: int, metrics: Metrics, rest: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        lanes: int,
+        max_rows: int,
+        metrics: Metrics,
+        rest: Callable[[], None] = lambda: None,
+        cores: Cores | None = None,  # if the device takes the event loop's core too
+    ) -> None:
         self.max_rows = max_rows
         self.rows = 0  # waiting
         self._lanes = lanes
         self._metrics = metrics
         self._rest = rest
+        self._cores = cores
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()  # over the queues, `rows` and `_awake`
         self._queues: dict[Hashable, deque[Job]] = {}  # in the order of their turns
@@ -77,7 +87,8 @@ class Batcher:
         with self._lock:
             self._queues.setdefault(job.key, deque()).append(job)
             self.rows += len(job.x)
-            if self.rows > min(job.inline_rows, self.max_rows) or self._awake:
+            inline_rows = job.turn_rows if self._cores and not self._cores.overlap else job.inline_rows
+            if self.rows > inline_rows or self.rows > self.max_rows or self._awake:
                 self._wake_a_lane()
             elif not self._dispatch_due:
                 self._dispatch_due = True
@@ -100,7 +111,7 @@ class Batcher:
                 batch = [] if self._awake else self._take()
             if not batch:
                 return
-            self._deliver(batch, *self._run(batch))
+            self._deliver(batch, *self._run(batch), inline=True)
 
     def _lane(self) -> None:
         with suppress(RuntimeError):  # from an event loop that has closed
@@ -119,6 +130,8 @@ class Batcher:
             if not batch:
                 self._awake -= 1
                 return False
+        if self._cores:
+            self._cores.claim(is_short=sum([stop - start for _, start, stop in batch]) <= batch[0][0].turn_rows)
         self._loop.call_soon_threadsafe(self._deliver, batch, *self._run(batch))
         return True
 
@@ -175,7 +188,9 @@ class Batcher:
             whole[start : start + len(part)] = part
         return job.gathered
 
-    def _deliver(self, batch: Batch, result: list[Outputs] | Exception, began: float, ended: float) -> None:
+    def _deliver(
+        self, batch: Batch, result: list[Outputs] | Exception, began: float, ended: float, inline: bool = False
+    ) -> None:
         metrics, rows = self._metrics, 0
         for position, (job, start, stop) in enumerate(batch):
             rows += stop - start
@@ -192,6 +207,8 @@ class Batcher:
         metrics.compute_seconds.observe(ended - began)
         metrics.busy_seconds += max(0.0, ended - max(began, self._busy_until))  # lanes overlap
         self._busy_until = max(ended, self._busy_until)
+        if self._cores:
+            self._cores.observe(ended, (ended - began) * inline, crowded=len(batch) > 1 or self.rows > 0)
         if batch[0][0].key is not None:
             metrics.batch_rows.observe(rows)
             metrics.batch_requests.observe(len(batch))

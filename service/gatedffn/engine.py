@@ -9,6 +9,7 @@ import torch
 
 from gatedffn import allocator, machine
 from gatedffn.blocks import Block
+from gatedffn.cores import Cores
 from gatedffn.cuda import Graphs, Ring, is_out_of_memory, sticky_error
 from gatedffn.errors import SetupError, UnavailableError
 from gatedffn.module import Module, posted_module, resident_module
@@ -48,7 +49,10 @@ class Engine:
         self._ring: Ring | None = None
         self.lanes = 1
         self.max_rows = max_rows or (4096 if self.device.type == "cuda" else 256)
-        torch.set_num_threads(threads or max(1, int(min(torch.get_num_threads(), machine.cpu_quota()))))
+        cpus = machine.cpu_count()
+        threads = threads or min(torch.get_num_threads(), cpus)
+        torch.set_num_threads(threads)
+        self.cores = Cores(threads, torch.set_num_threads) if self.backend == "cpu" and threads >= cpus else None
         if self.device.type == "cuda":
             self._open_gpu()
 

@@ -1,11 +1,16 @@
 """The CPUs and memory that this process may use, which in a container are fewer than the host's."""
 
 import math
+import os
 from pathlib import Path
 
 import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
+
+
+def cpu_count() -> int:
+    return max(1, int(min(cpu_quota(), len(os.sched_getaffinity(0)) if psutil.LINUX else psutil.cpu_count())))
 
 
 def cpu_quota(cgroup: Path = CGROUP) -> float:

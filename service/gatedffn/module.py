@@ -24,7 +24,9 @@ Runner = Callable[[list[Array], bool], tuple[Array, ...]]
 
 POSTED = "the posted FFN"
 INLINE_FLOPS = 50_000_000  # about 150 µs of one core
-WEIGHT_READ_ROWS = 4  # reading the weights once takes about as long as the arithmetic for this many rows
+TURN_FLOPS = 3_000_000_000  # about 10 ms of one core
+# Reading the weights takes about as long as the arithmetic for this many rows.
+CACHED_READ_ROWS, UNCACHED_READ_ROWS = 4, 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +37,7 @@ class Module:
     backend: BackendName
     run: Runner
     inline_rows: int = 0  # the most rows that may run on the event loop
+    turn_rows: int = 0  # and the most while the kernel takes the loop's core in any case
     fallback: str | None = None  # why it is not served in the fastest way
 
 
@@ -70,9 +73,14 @@ def posted_module(weights: Weights, backend: BackendName, device: torch.device) 
 
 
 def _on_cpu(name: str, outline: Outline, kernel: "cpu.FFN") -> Module:
-    inline_rows = INLINE_FLOPS // outline.flops_per_row - WEIGHT_READ_ROWS
     return Module(
-        name, outline, kernel.nbytes, "cpu", lambda parts, hidden: kernel.run(_join(parts), hidden), inline_rows
+        name,
+        outline,
+        kernel.nbytes,
+        "cpu",
+        lambda parts, hidden: kernel.run(_join(parts), hidden),
+        inline_rows=INLINE_FLOPS // outline.flops_per_row - CACHED_READ_ROWS,
+        turn_rows=TURN_FLOPS // outline.flops_per_row - UNCACHED_READ_ROWS,
     )
 
 

@@ -38,7 +38,8 @@ class Service:
         self.registry = Registry()
         self.store = Store(settings.store, self.engine, self.registry, settings.activation) if settings.store else None
         self.metrics = Metrics()
-        self.batcher = Batcher(self.engine.lanes, self.engine.max_rows, self.metrics, self.engine.rest)
+        engine = self.engine
+        self.batcher = Batcher(engine.lanes, engine.max_rows, self.metrics, engine.rest, engine.cores)
         self.loaded = False
         self.draining = False
         self.held_bytes = 0  # by open requests, out of settings.max_memory

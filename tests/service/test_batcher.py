@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gatedffn.batcher import Batcher, Job
+from gatedffn.cores import Cores
 from gatedffn.metrics import Metrics
 
 
@@ -78,6 +79,21 @@ def test_only_a_quick_batch_runs_on_the_event_loop(jobs, inline):
     asyncio.run(scenario())
     assert device.batches == [("a", [1] * jobs)]
     assert (device.threads == {threading.main_thread()}) is inline
+
+
+@pytest.mark.parametrize(
+    ("overlap", "rows", "inline", "threads"), [(False, 5, True, []), (True, 5, False, [1]), (True, 6, False, [])]
+)
+def test_a_short_batch_takes_its_turn_on_the_loop_or_leaves_it_a_core(overlap, rows, inline, threads):
+    device, used = Device(), []
+    cores = Cores(2, used.append)
+    cores.overlap = overlap
+
+    async def scenario():
+        await Batcher(1, 8, Metrics(), cores=cores).compute(device.job("a", rows, inline_rows=3, turn_rows=5))
+
+    asyncio.run(scenario())
+    assert (device.threads == {threading.main_thread()}, used) == (inline, threads)
 
 
 @settings(max_examples=150)

@@ -33,7 +33,7 @@ def load_faulty(engine, block):
             engine.failure = "cuda:0 has failed: an illegal memory access"
         return module.run(parts, hidden)
 
-    return replace(module, run=run, inline_rows=0)
+    return replace(module, run=run, inline_rows=0, turn_rows=0)
 
 
 if __name__ == "__main__":

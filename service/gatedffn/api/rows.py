@@ -30,7 +30,8 @@ async def compute_rows(
 
     if rows:
         key = None if posted_bytes else (module, x.dtype, hidden)
-        job = Job(lambda parts: service.engine.guard(module.run, parts, hidden), x, key, module.inline_rows)
+        guard, run = service.engine.guard, module.run
+        job = Job(lambda parts: guard(run, parts, hidden), x, key, module.inline_rows, module.turn_rows)
         outputs = await exchange.compute(job)
     else:
         binary.check_shape("y", (*shape[:-1], max(widths)))
