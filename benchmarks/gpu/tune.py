@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, fields, replace
+from dataclasses import astuple, replace
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
@@ -18,9 +18,9 @@ from gatedffn.measure import stopwatch
 from gatedffn.probe import Probe, summary
 from gatedffn_kernels import Weights
 from gatedffn_kernels.arrays import to_array, to_tensor
-from gatedffn_kernels.gpu import FFN, launch
+from gatedffn_kernels.gpu import FFN, launch, tiles
 from gatedffn_kernels.gpu.matmul import project
-from gatedffn_kernels.gpu.tiles import Gpu, Tile, gpu_of, read_table
+from gatedffn_kernels.gpu.tiles import Gpu, Tile, gpu_of
 
 NOISE = 1.02  # a tile gives way only to one that is faster by more than this factor
 
@@ -28,20 +28,18 @@ NOISE = 1.02  # a tile gives way only to one that is faster by more than this fa
 class Trial:
     """One layer with the dtypes of one product."""
 
-    def __init__(self, weights: Weights, product: str) -> None:
-        self.product = product
+    def __init__(self, layer: Layer, product: str, device: torch.device) -> None:
+        tensors = {name: each.float() if product == "wide" else each for name, each in layer.tensors.items()}
+        weights = Weights.named(tensors, "swiglu").to(device)
         self.weights = weights.quantized() if product == "int8" else weights
-        self.dtype = FLOAT32 if product == "pieces" else BFLOAT16
+        self.dtype = BFLOAT16 if product in ("direct", "int8") else FLOAT32
         self.probe = Probe(self.weights)
 
     def rows_that_use(self, tile: Tile, gpu: Gpu, row_counts: Sequence[int]) -> list[int]:
         ffn = FFN(self.weights, gpu)
-        steps = ((ffn.up.weight.shape, False), (ffn.down.weight.shape, True))
-        return [
-            rows
-            for rows in row_counts
-            if any(gpu.choose(self.product, rows, *shape, may_split)[0] == tile for shape, may_split in steps)
-        ]
+        packed = ffn.up if tile.step == "up" else ffn.down
+        shape = (packed.columns, packed.depth)
+        return [rows for rows in row_counts if gpu.choose(tile.product, tile.step, rows, *shape)[0] == tile]
 
     def calls(self, gpu: Gpu, row_counts: Sequence[int]) -> list[partial]:
         """One for each row count, each checked against float64."""
@@ -55,7 +53,7 @@ class Trial:
 def neighbours(tile: Tile) -> Iterator[dict[str, int]]:
     """Changes of one field, or of two that go together."""
     if tile.arch >= 90:
-        yield {"tma": not tile.tma}
+        yield {"tma": 1 - tile.tma}
     yield {"stages": tile.stages + 1}
     if tile.stages > 2:
         yield {"stages": tile.stages - 1}
@@ -64,10 +62,9 @@ def neighbours(tile: Tile) -> Iterator[dict[str, int]]:
     if tile.depth > 32:
         yield {"depth": tile.depth // 2, "stages": tile.stages + 2}
     yield {"columns": 128, "warps": 8} if tile.columns == 64 else {"columns": 64, "warps": 4}
-    yield {"persistent": not tile.persistent}
+    yield {"persistent": 1 - tile.persistent}
     if tile.product == "direct":  # last, so that cuBLAS is set against the best tile
-        yield {"cublas_up": not tile.cublas_up}
-        yield {"cublas_down": not tile.cublas_down}
+        yield {"cublas": 1 - tile.cublas}
 
 
 def tune(device: torch.device, sizes: Sequence[str], row_counts: Sequence[int], seconds: float, path: Path) -> str:
@@ -75,10 +72,8 @@ def tune(device: torch.device, sizes: Sequence[str], row_counts: Sequence[int], 
     if device.type == "cuda":  # an unlisted GPU starts from borrowed tiles, and gets lines of its own
         major, minor = torch.cuda.get_device_capability(device)
         gpu = replace(gpu, tiles=tuple(replace(tile, arch=10 * major + minor) for tile in gpu.tiles))
-    layers = [Weights.named(Layer.seeded(size).tensors, "swiglu").to(device) for size in sizes]
-    trials = {product: [Trial(each, product) for each in layers] for product in {tile.product for tile in gpu.tiles}}
-    # Of the dtypes that share a tile, float32 weights need the most shared memory.
-    widest = Trial(Weights.named({name: torch.eye(64) for name in ("w_up", "w_down")}, "relu").to(device), "pieces")
+    layers, products = list(map(Layer.seeded, sizes)), {tile.product for tile in gpu.tiles}
+    trials = {product: [Trial(each, product, device) for each in layers] for product in products}
 
     def time_on(candidate: Gpu, cells: dict[Trial, list[int]]) -> float:
         calls = (call for trial, rows in cells.items() for call in trial.calls(candidate, rows))
@@ -99,8 +94,6 @@ def tune(device: torch.device, sizes: Sequence[str], row_counts: Sequence[int], 
             candidate = replace(gpu, tiles=tuple(changed if each == tile else each for each in gpu.tiles))
             try:
                 known = set(_loaded_kernels())
-                if changed.product == "pieces":
-                    widest.calls(replace(gpu, tiles=(changed,)), [1])
                 found = time_on(candidate, cells)
                 if any(kernel.n_spills for kernel in _loaded_kernels() if kernel not in known):
                     raise RuntimeError("it spills registers")
@@ -122,9 +115,10 @@ def _loaded_kernels() -> list[CompiledKernel]:
 
 
 def _line(tile: Tile) -> str:
-    return ",".join(str(int(value) if isinstance(value, bool) else value) for value in astuple(tile))
+    return ",".join(f"{value:g}" if isinstance(value, float) else str(value) for value in astuple(tile))
 
 
 def _write(tuned: Sequence[Tile], path: Path) -> None:
-    tiles = sorted([*(tile for tile in read_table() if tile.arch != tuned[0].arch), *tuned], key=lambda tile: tile.arch)
-    path.write_text("\n".join([",".join(field.name for field in fields(Tile)), *map(_line, tiles), ""]))
+    header, *lines = tiles.TABLE.read_text().splitlines()
+    lines = [*(line for line in lines if not line.startswith(f"{tuned[0].arch},")), *map(_line, tuned)]
+    path.write_text("\n".join([header, *sorted(lines, key=lambda line: int(line.split(",")[0])), ""]))

@@ -23,7 +23,7 @@ def test_tuning_keeps_a_faster_tile_refuses_a_wrong_one_and_leaves_the_other_lin
     tune.tune(DEVICE, ["8x16"], [1], 600, tmp_path / "tiles.csv")
     monkeypatch.setattr(tiles, "TABLE", tmp_path / "tiles.csv")
     changed = [new for old, new in zip(before, tiles.read_table(), strict=True) if new != old]
-    assert [(tile.arch, tile.rows, tile.stages) for tile in changed] == [(90, 16, 9)] * 3
+    assert [(tile.arch, tile.step, tile.rows, tile.stages) for tile in changed] == [(90, "up", 16, 9)] * 4
     assert ",24," in capsys.readouterr().err
 
 

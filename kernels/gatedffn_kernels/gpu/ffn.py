@@ -1,9 +1,9 @@
 """One block as two steps, each a launch of the projection kernel or a cuBLAS product."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 
 import torch
-import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -39,12 +39,14 @@ class FFN:
         self.parameter = padded(weights.parameter.float().expand(self.outline.d_ff)).contiguous()
         self.nbytes = self.up.nbytes + self.down.nbytes + self.parameter.nbytes
         self._activation = jitted(self.outline.activation.value)
-        self._plans: dict[torch.dtype, dict[int, Plan]] = {}
+        self._arch = 0 if launch.INTERPRETED else self.gpu.tiles[0].arch
+        self._plans: dict[torch.dtype, list[Plan]] = {}  # for each of ROW_CLASSES
+        self._variants: dict[object, launch.Variant] = {}
 
     def __call__(self, x: Tensor, hidden: bool) -> tuple[Tensor, ...]:
         with launch.on(x.device):
             plans = self._plans.get(x.dtype) or self._prepare(x.dtype)
-            plan = plans[next((rows for rows in ROW_CLASSES if rows >= len(x)), ROW_CLASSES[-1])]
+            plan = plans[bisect_left(ROW_CLASSES, x.shape[0], hi=len(plans) - 1)]
             h = self.project_up(launch.aligned(padded(x)), plan)
             y = _trimmed(self.project_down(h, plan, x.dtype), self.outline.d_out)
             return (y, _trimmed(h, self.outline.d_ff).to(x.dtype)) if hidden else (y,)
@@ -52,23 +54,22 @@ class FFN:
     def plan(self, rows: int, dtype: torch.dtype) -> Plan:
         """A step with a bias is never cuBLAS's, which would round the bias to 16 bits."""
         product = product_of(dtype, self.outline.dtype)
-        up, _ = self.gpu.choose(product, rows, self.up.columns, self.up.depth, may_split=False)
-        down, splits = self.gpu.choose(product, rows, self.down.columns, self.down.depth, may_split=True)
+        up, _ = self.gpu.choose(product, "up", rows, self.up.columns, self.up.depth)
+        down, splits = self.gpu.choose(product, "down", rows, self.down.columns, self.down.depth)
         return Plan(
-            None if up.cublas_up and self.up.bias is None else up,
-            None if down.cublas_down and self.down.bias is None else down,
+            None if up.cublas and self.up.bias is None else up,
+            None if down.cublas and self.down.bias is None else down,
             splits,
         )
 
     def project_up(self, x: Tensor, plan: Plan, warmup: bool = False) -> Tensor:
         """Padded x → padded f(x·w_gate + b_gate) ⊙ (x·w_up + b_up)"""
-        rows, width = len(x), self.down.depth
-        is_wide = plan.up and plan.up.product == "pieces"  # 16 bits only if the next product needs them
-        h = x.new_empty(rows, width, dtype=torch.float32 if is_wide else x.dtype)
+        rows, width = x.shape[0], self.down.depth
+        is_wide = plan.up and plan.up.in_pieces  # 16 bits only if the next product needs them
+        h = x.new_empty((rows, width), dtype=torch.float32 if is_wide else x.dtype)
         if plan.up is None:
             arguments = (h, _cublas(x, self.up), self.parameter, width, self._activation, self.outline.gated)
-            grid = (rows, triton.cdiv(width, ACTIVATE_BLOCK))
-            activate_product.run(*arguments, ACTIVATE_BLOCK, grid=grid, warmup=warmup)
+            activate_product.run(*arguments, ACTIVATE_BLOCK, grid=(rows, -(-width // ACTIVATE_BLOCK)), warmup=warmup)
         else:
             self._project(h, x, self.up, plan.up, 1, warmup)
         return h
@@ -77,26 +78,27 @@ class FFN:
         """Padded h → padded h·w_down + b_down"""
         if plan.down is None:
             return _cublas(h, self.down)
-        y = h.new_empty(len(h), self.down.columns, dtype=dtype)
+        y = h.new_empty((h.shape[0], self.down.columns), dtype=dtype)
         if plan.splits == 1:
             self._project(y, h, self.down, plan.down, 1, warmup)
         else:
-            partial = h.new_empty(plan.splits, *y.shape, dtype=torch.float32)
+            partial = h.new_empty((plan.splits, *y.shape), dtype=torch.float32)
             self._project(partial, h, self.down, plan.down, plan.splits, warmup)
-            grid = (triton.cdiv(y.numel(), ADD_BLOCK),)
-            add_splits.run(y, partial, y.numel(), plan.splits, ADD_BLOCK, grid=grid, warmup=warmup)
+            if dtype not in self._variants:
+                self._variants[dtype] = launch.Variant(add_splits, (ADD_BLOCK,), self._arch)
+            self._variants[dtype]((-(-y.numel() // ADD_BLOCK), 1), y, partial, y.numel(), plan.splits, warmup=warmup)
         return y
 
-    def _prepare(self, dtype: torch.dtype) -> dict[int, Plan]:
+    def _prepare(self, dtype: torch.dtype) -> list[Plan]:
         """A dtype's first call compiles for every row count, so that no later call has to.
 
         cuBLAS's steps really run, on one row, because it cannot start up inside a caller's capture.
         """
-        plans = {rows: self.plan(rows, dtype) for rows in ROW_CLASSES}
+        plans = [self.plan(rows, dtype) for rows in ROW_CLASSES]
         x = self.up.weight.new_empty(1, self.up.depth, dtype=dtype)
 
         def dry_runs() -> None:
-            for plan in set(plans.values()):
+            for plan in set(plans):
                 self.project_down(self.project_up(x, plan, warmup=True), plan, dtype, warmup=True)
 
         launch.compile_together(dry_runs)
@@ -104,41 +106,41 @@ class FFN:
         return plans
 
     def _project(self, out: Tensor, x: Tensor, packed: Packed, tile: Tile, splits: int, warmup: bool) -> None:
-        activated = packed is self.up
-        programs = tile.count(len(x), packed.columns)
-        if tile.persistent:
-            programs = min(programs, self.gpu.processors)
-        project.run(
+        activated, rows = packed is self.up, x.shape[0]
+        key = (tile, activated, x.dtype, out.dtype)
+        variant = self._variants.get(key) or self._variants.setdefault(key, self._variant(tile, activated))
+        programs = tile.count(rows, packed.columns)
+        variant(
+            (min(programs, self.gpu.processors) if tile.persistent else programs, splits),
             out,
-            _operand(x, tile.rows, tile),
-            _operand(packed.weight, tile.columns, tile),
+            _operand(x, tile.rows, tile.depth, tile),
+            _operand(packed.weight, tile.columns, tile.depth // packed.per_element, tile),
             packed.scale,
             packed.bias,
             self.parameter if activated else None,
-            M=len(x),
-            N=packed.columns,
-            K=packed.depth,
-            ACTIVATION=self._activation if activated else None,
-            GATED=activated and self.outline.gated,
-            PIECES=tile.product == "pieces",
-            BLOCK_M=tile.rows,
-            BLOCK_N=tile.columns,
-            BLOCK_K=tile.depth,
-            TMA=tile.tma,
-            PERSISTENT=tile.persistent,
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-            maxnreg=min(255, REGISTERS // (32 * tile.warps)),  # left alone, ptxas spills to fit in more programs
-            grid=(programs, splits),
+            rows,
+            packed.columns,
+            packed.depth,
             warmup=warmup,
         )
 
+    def _variant(self, tile: Tile, activated: bool) -> launch.Variant:
+        epilogue = (self._activation, self.outline.gated) if activated else (None, False)
+        return launch.Variant(
+            project,
+            (*epilogue, tile.in_pieces, tile.rows, tile.columns, tile.depth, tile.tma, bool(tile.persistent)),
+            self._arch,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            maxnreg=min(255, REGISTERS // (32 * tile.warps)),  # left alone, ptxas spills to fit in more programs
+        )
 
-def _operand(matrix: Tensor, height: int, tile: Tile) -> Tensor | TensorDescriptor:
+
+def _operand(matrix: Tensor, height: int, width: int, tile: Tile) -> Tensor | TensorDescriptor:
     """torch lets a contiguous matrix of one row have any stride, and TMA does not, so the stride is not torch's."""
     if not tile.tma:
         return matrix
-    return TensorDescriptor(matrix, list(matrix.shape), [matrix.shape[1], 1], [height, tile.depth])
+    return TensorDescriptor(matrix, list(matrix.shape), [matrix.shape[1], 1], [height, width])
 
 
 def _cublas(x: Tensor, packed: Packed) -> Tensor:

@@ -1,6 +1,6 @@
 """What Triton's interpreter (3.6 to 3.8) needs in order to compute as a GPU does.
 
-It holds bfloat16 as uint16, and then multiplies and casts those bits as integers, or truncates where a GPU rounds.
+It holds bfloat16 as uint16, and then computes with those bits as integers, or truncates where a GPU rounds.
 It keeps its state in globals, so two threads cannot use it at once.
 """
 
@@ -47,6 +47,11 @@ def mend() -> None:
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
+    def subtract(builder: Any, a: Any, b: Any) -> Any:
+        difference = builder.binary_op(widen(a), widen(b), np.subtract)
+        return rounding_cast(builder, difference, a.dtype) if a.dtype.scalar == tl.bfloat16 else difference
+
     InterpreterBuilder.cast_impl = rounding_cast
+    InterpreterBuilder.create_fsub = subtract
     InterpreterBuilder.create_dot = lambda builder, a, b, *rest: dot(builder, widen(a), widen(b), *rest)
     interpreter._patch_lang_tensor = patch_index

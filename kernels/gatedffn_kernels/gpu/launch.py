@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import copy_context
+from typing import Any
 
 import torch
 import triton
@@ -17,11 +18,30 @@ if INTERPRETED:
     interpreter.mend()
 
 
+class Variant:
+    """A kernel with its constants, for arguments of one set of dtypes. Its last parameters are those, and ARCH.
+
+    Launches after the first skip Triton's search for the compiled code, which takes longer than a small layer does.
+    """
+
+    def __init__(self, kernel: Any, constants: tuple[object, ...], arch: int, **options: object) -> None:
+        self._kernel, self._constants = kernel, (*constants, arch)
+        self._options = {**options, "launch_pdl": arch >= 90}  # it may start before the one ahead of it has ended
+        self._compiled: Any = None  # the interpreter has none
+
+    def __call__(self, grid: tuple[int, int], *arguments: object, warmup: bool) -> None:
+        if self._compiled is None:
+            compiled = self._kernel.run(*arguments, *self._constants, grid=grid, warmup=warmup, **self._options)
+            self._compiled = None if warmup else compiled
+        elif not warmup:
+            self._compiled[(*grid, 1)](*arguments, *self._constants)
+
+
 @contextmanager
 def _current(device: torch.device) -> Iterator[None]:
     """Triton launches on the current device's current stream, wherever the tensors are."""
-    with torch.cuda.device(device):
-        torch.cuda.set_device(device)  # gives a new thread the context that Triton needs to make a descriptor
+    with torch.cuda.device(device.index):
+        torch.cuda.set_device(device.index)  # gives a new thread the context that Triton needs to make a descriptor
         yield
 
 

@@ -13,6 +13,7 @@ narrow. So 16 rows of x are enough to use them, and int8 weights are widened wit
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from gatedffn_kernels import formulas
 from gatedffn_kernels.gpu import packing
@@ -29,7 +30,7 @@ _unless_overflowed = jitted(formulas.unless_overflowed)
 def project(
     out: tl.tensor,  # [splits, M, N], or [M, N / 2] if GATED
     x: tl.tensor,  # [M, K]; a descriptor if TMA
-    weight: tl.tensor,  # [N, K]; a descriptor if TMA
+    weight: tl.tensor,  # [N, K], or [N, K / 4] words of int8; a descriptor if TMA
     scale: tl.tensor,  # [N] or None
     bias: tl.tensor,  # [N] or None
     p: tl.tensor,  # the activation's parameter for each column of out, or None
@@ -44,8 +45,10 @@ def project(
     BLOCK_K: tl.constexpr,
     TMA: tl.constexpr,
     PERSISTENT: tl.constexpr,  # there are fewer programs than tiles
+    ARCH: tl.constexpr,  # as in 90; 0 in the interpreter
 ) -> None:
     """Axis 0 of the grid shares out the tiles. Axis 1 splits K, and each split writes its own partial sum."""
+    _await_previous(ARCH)
     split = tl.program_id(1)
     steps = tl.cdiv(tl.cdiv(K, BLOCK_K), tl.num_programs(1))
     tl.assume(steps > 0)
@@ -57,17 +60,61 @@ def project(
         acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
         for step in range(steps):
             k = (split * steps + step) * BLOCK_K
-            weight_tile = _load(weight, n, k, N, K, BLOCK_N, BLOCK_K, TMA)
             x_tile = _load(x, m, k, M, K, BLOCK_M, BLOCK_K, TMA)
+            if scale is None:
+                weight_tile = _load(weight, n, k, N, K, BLOCK_N, BLOCK_K, TMA)
+            else:
+                words = _load(weight, n, k // 4, N, K // 4, BLOCK_N, BLOCK_K // 4, TMA)
+                weight_tile = _widen(words, tl.bfloat16 if PIECES else x_tile.dtype)
             if PIECES:
                 acc += _dot_in_pieces(weight_tile, x_tile)
             else:
-                acc = tl.dot(weight_tile.to(x_tile.dtype), x_tile.T, acc)
+                acc = tl.dot(weight_tile, x_tile.T, acc)
+                if ARCH == 90 and scale is not None:
+                    acc = _settled(acc)
 
         # The epilogue takes a tall tile in parts, or the longer activations would spill.
         parts = _cut(acc)
         for i in tl.static_range(len(parts)):
             _finish(out, parts[i], scale, bias, p, m + i * EPILOGUE_M, n, M, N, ACTIVATION, GATED)
+
+
+@triton.jit
+def _await_previous(ARCH: tl.constexpr) -> None:
+    """From sm_90 on, a kernel starts while the one before it runs, and must touch no memory until this returns."""
+    if ARCH >= 90:
+        gdc_launch_dependents()
+        gdc_wait()
+
+
+@triton.jit
+def _widen(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """int8 weights, four to a word as `packing` lays them out, in a 16-bit float. A cast would load them in twos."""
+    HEIGHT: tl.constexpr = words.shape[0]
+    DEPTH: tl.constexpr = 4 * words.shape[1]
+    both = tl.join(_even_bytes(words, dtype), _even_bytes(words >> 8, dtype))
+    return both.reshape(HEIGHT, DEPTH // (2 * WEAVE), WEAVE, 2).permute(0, 1, 3, 2).reshape(HEIGHT, DEPTH)
+
+
+@triton.jit
+def _even_bytes(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """An int8 is its low seven bits less its top one. Bits set into a float whose last place is 1 are added to it."""
+    BASE: tl.constexpr = 0x4300_4300 if dtype == tl.bfloat16 else 0x6400_6400  # 128 or 1024, in each half
+    return _halves(words & 0x007F_007F | BASE, dtype) - _halves(words & 0x0080_0080 | BASE, dtype)
+
+
+@triton.jit
+def _halves(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return tl.join(words.to(tl.int16), (words >> 16).to(tl.int16)).to(dtype, bitcast=True)
+
+
+@triton.jit
+def _settled(acc: tl.tensor) -> tl.tensor:
+    """Uses the sums, to no effect but that the product must end before the next step begins.
+
+    Otherwise Triton lets it run on, and ptxas may give the registers that it is still reading to that step's weights.
+    """
+    return tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, is_pure=True, pack=1)
 
 
 @triton.jit
@@ -187,8 +234,11 @@ def _unweave(acc: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit(do_not_specialize=["splits"])
-def add_splits(out: tl.tensor, partial: tl.tensor, size: tl.int64, splits: tl.int32, BLOCK: tl.constexpr) -> None:
+def add_splits(
+    out: tl.tensor, partial: tl.tensor, size: tl.int64, splits: tl.int32, BLOCK: tl.constexpr, ARCH: tl.constexpr
+) -> None:
     """out [size] = Σ partial [splits, size], in a fixed order. Atomic adds would give other bits on every run."""
+    _await_previous(ARCH)
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for split in tl.range(splits, loop_unroll_factor=4):

@@ -15,7 +15,7 @@ WEAVE = 8  # a thread of a tensor-core product holds outputs 8 apart, so it gets
 
 @dataclass(frozen=True)
 class Packed:
-    weight: Tensor  # [columns, depth], in the stored dtype
+    weight: Tensor  # [columns, depth] in the stored dtype, or int8 in words [columns, depth / 4]
     scale: Tensor | None  # [columns] float32
     bias: Tensor | None  # [columns] float32
 
@@ -27,8 +27,9 @@ class Packed:
             each.weight.new_zeros(each.weight.shape[1]) if each.bias is None else each.bias for each in projections
         ]
         has_bias = any(each.bias is not None for each in projections)
+        weight = _weave([each.weight.T for each in projections])
         return cls(
-            _weave([each.weight.T for each in projections]),
+            _in_words(weight) if scales else weight,
             _weave(scales) if scales else None,
             _weave([bias.float() for bias in biases]) if has_bias else None,
         )
@@ -39,7 +40,12 @@ class Packed:
 
     @property
     def depth(self) -> int:
-        return self.weight.shape[1]
+        return self.weight.shape[1] * self.per_element
+
+    @property
+    def per_element(self) -> int:
+        """The weights in each element of `weight`."""
+        return 1 if self.scale is None else 4
 
     @property
     def nbytes(self) -> int:
@@ -50,6 +56,11 @@ def padded(tensor: Tensor) -> Tensor:
     """The last axis made up to a multiple of ALIGNMENT."""
     missing = -tensor.shape[-1] % ALIGNMENT
     return F.pad(tensor, (0, missing)) if missing else tensor
+
+
+def _in_words(weight: Tensor) -> Tensor:
+    """An int32 holds the four int8 that one thread multiplies, from depths k, k + WEAVE, k + 1 and k + 1 + WEAVE."""
+    return torch.unflatten(weight, 1, (-1, 2, WEAVE)).mT.flatten(1).view(torch.int32)
 
 
 def _weave(tensors: Sequence[Tensor]) -> Tensor:

@@ -28,8 +28,8 @@ from gatedffn_kernels.gpu.pointwise import pointwise
 from gatedffn_kernels.gpu.tiles import Gpu, product_of, tiles_for
 
 F32, F16, BF16, INT8 = torch.float32, torch.float16, torch.bfloat16, torch.int8
-# (rows, weights): the commonest pair of each product, and the one that needs the most registers and shared memory.
-OPERANDS = {"direct": [(BF16, BF16)], "int8": [(BF16, INT8)], "pieces": [(F32, BF16), (F32, F32)]}
+# (rows, weights): the pair of each product that needs the most registers and shared memory.
+OPERANDS = {"direct": (BF16, BF16), "int8": (BF16, INT8), "pieces": (F32, BF16), "wide": (F32, F32)}
 OTHER_OPERANDS = [(F16, F16), (F16, INT8), (F32, INT8), (F32, F16), (F16, BF16), (BF16, F16), (F16, F32), (BF16, F32)]
 
 
@@ -81,16 +81,19 @@ def describe(driver):
         "shared": kernel.metadata.shared,
         "tensor_memory": kernel.metadata.tmem_size or 0,
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "reads_registers": bool(re.search(r"wgmma\.mma_async\S+ \{[^}]*\}, \{", kernel.asm["ptx"])),
+        "runs_on": bool(re.search(r"wgmma\.wait_group\S+ [1-9]", kernel.asm["ptx"])),
         "instructions": sorted(set(re.findall(r"^\s*(?:@!?%\w+ )?([a-z][\w.:]+)", kernel.asm["ptx"], re.MULTILINE))),
     }
 
 
 def describe_tile(driver, tile, x_dtype, w_dtype, **options):
     ffn, plan = FFN(block(w_dtype, **options), Gpu((tile,), 1)), Plan(tile, tile, 1)
-    h = ffn.project_up(torch.ones(1, 64, dtype=x_dtype), plan)
-    yield {"tile": asdict(tile), "case": f"up, {x_dtype} on {w_dtype} {options}", **describe(driver)}
-    ffn.project_down(h, plan, x_dtype)
-    yield {"tile": asdict(tile), "case": f"down, {x_dtype} on {w_dtype}", **describe(driver)}
+    if tile.step == "up":
+        ffn.project_up(torch.ones(1, 64, dtype=x_dtype), plan)
+    else:
+        ffn.project_down(torch.ones(1, 64, dtype=F32 if tile.in_pieces else x_dtype), plan, x_dtype)
+    return {"tile": asdict(tile), "case": f"{x_dtype} on {w_dtype} {options}", **describe(driver)}
 
 
 def compiled_by(action):
@@ -114,25 +117,25 @@ def every_elementwise_call():
 
 
 def report_tiles(driver):
-    tiles = tiles_for(driver.target.arch)
-    return [each for tile in tiles for pair in OPERANDS[tile.product] for each in describe_tile(driver, tile, *pair)]
+    return [describe_tile(driver, tile, *OPERANDS[tile.product]) for tile in tiles_for(driver.target.arch)]
 
 
 def report_variants(driver):
-    """The other dtypes on their smallest tile, and the other activations on the largest."""
-    tiles = tiles_for(driver.target.arch)
-    found = []
-    for pair in OTHER_OPERANDS:
-        found += describe_tile(driver, next(tile for tile in tiles if tile.product == product_of(*pair)), *pair)
-    *_, largest = (tile for tile in tiles if tile.product == "direct")
+    """The other dtypes and the other activations, each on its largest tile."""
+    largest = {(tile.product, tile.step): tile for tile in tiles_for(driver.target.arch)}
+    found = [
+        describe_tile(driver, largest[product_of(*pair), step], *pair)
+        for pair, step in product(OTHER_OPERANDS, ("up", "down"))
+    ]
     for activation, gated in product(ACTIVATIONS, (True, False)):
-        found += describe_tile(driver, largest, BF16, BF16, activation=activation.name, biases=True, gated=gated)
+        options = {"activation": activation.name, "biases": True, "gated": gated}
+        found.append(describe_tile(driver, largest["direct", "up"], BF16, BF16, **options))
     return found
 
 
 def report_compilations(driver):
     ffn = FFN(block(BF16, d_model=130, d_ff=2000, biases=True), Gpu(tiles_for(driver.target.arch), 132))
-    tiles = tuple(replace(tile, cublas_up=True, cublas_down=True) for tile in ffn.gpu.tiles)
+    tiles = tuple(replace(tile, cublas=1) for tile in ffn.gpu.tiles)
     on_cublas = FFN(block(BF16), Gpu(tiles, 132))
     on_cublas(torch.empty(1, 64, dtype=BF16), False)
     return {

@@ -59,6 +59,12 @@ def test_so_does_every_activation_and_pair_of_dtypes(arch, reports):
     assert_fit(reports[arch, "variants"].result(), arch)
 
 
+def test_no_product_that_reads_registers_runs_on_into_the_next_step(reports):
+    """ptxas gives those registers to the next step, and on an H100 the sums were then wrong in some runs."""
+    kernels = reports[90, "tiles"].result() + reports[90, "variants"].result()
+    assert {(each["reads_registers"], each["runs_on"]) for each in kernels} == {(0, 0), (0, 1), (1, 0)}
+
+
 def test_a_new_row_count_or_alignment_compiles_nothing(reports):
     found = reports[90, "compilations"].result()
     assert found["first call"] > 0

@@ -19,12 +19,20 @@ from support.maths import assert_rows_close, expected_ffn, random_rows, random_t
 
 DEVICE = torch.device("cpu" if launch.INTERPRETED else "cuda:0")
 # The interpreter runs every architecture's tiles. Warps and stages mean nothing to it.
-SHAPES = {replace(tile, arch=0, warps=4, stages=1, cublas_up=False, cublas_down=False) for tile in read_table()}
+SHAPES = {replace(tile, arch=0, step="up", least=0, warps=4, stages=1, cublas=0) for tile in read_table()}
 TILES = sorted(SHAPES, key=astuple) if launch.INTERPRETED else gpu_of(DEVICE).tiles
-DTYPES = {"direct": torch.bfloat16, "int8": torch.float16, "pieces": torch.float32}
-ALL_CUBLAS = Gpu(tuple(replace(tile, cublas_up=True, cublas_down=True) for tile in TILES), processors=2)
+DTYPES = {"direct": torch.bfloat16, "int8": torch.float16, "pieces": torch.float32, "wide": torch.float32}
+DIRECT = [tile for tile in TILES if tile.product == "direct"]
 
 interpreted = pytest.mark.skipif(not launch.INTERPRETED, reason="reaches into the interpreter")
+
+
+def gpu_with(*tiles, processors=1):
+    """These tiles serve both steps."""
+    return Gpu(tuple(replace(tile, step=step) for step in ("up", "down") for tile in tiles), processors)
+
+
+ALL_CUBLAS = gpu_with(replace(DIRECT[0], cublas=1))
 
 
 def on_device(tensors):
@@ -33,11 +41,12 @@ def on_device(tensors):
 
 @pytest.mark.parametrize("tile", TILES, ids=lambda tile: "-".join(map(str, astuple(tile)[1:])))
 def test_every_tile_is_right_at_ragged_edges_and_when_split(tile):
-    weights = on_device(random_tensors(150, 170, 130, biases=True, dtype=torch.bfloat16))
+    dtype = torch.float32 if tile.product == "wide" else torch.bfloat16
+    weights = on_device(random_tensors(150, 170, 130, biases=True, dtype=dtype))
     weights = weights.quantized() if tile.product == "int8" else weights
     x = random_rows(tile.rows + 3, 150, dtype=DTYPES[tile.product]).to(DEVICE)
     expected_y, expected_hidden = (each.cpu() for each in reference.ffn(weights, x))
-    ffn = FFN(weights, Gpu((tile,), processors=3))
+    ffn = FFN(weights, gpu_with(tile, processors=3))
     with launch.on(DEVICE):
         h = ffn.project_up(padded(x), Plan(tile, tile, 1))
         assert_rows_close(h[:, :170], expected_hidden)
@@ -46,9 +55,9 @@ def test_every_tile_is_right_at_ragged_edges_and_when_split(tile):
 
 
 def test_tiles_in_more_than_one_group_are_each_computed():
-    tile = next(tile for tile in TILES if tile.product == "direct")
+    tile = DIRECT[0]
     tensors, x = random_tensors(8, 70, 70, dtype=torch.bfloat16), random_rows(10 * tile.rows + 1, 8).bfloat16()
-    (y,) = FFN(on_device(tensors), Gpu((tile,), processors=1))(x.to(DEVICE), False)
+    (y,) = FFN(on_device(tensors), gpu_with(tile))(x.to(DEVICE), False)
     assert_rows_close(y, expected_ffn(tensors, "silu", x)[0])
 
 
@@ -80,9 +89,8 @@ def test_a_product_that_overflows_in_cublas_is_not_hidden_by_the_activation():
 
 
 def test_cublas_starts_up_in_the_first_call_and_so_never_in_a_capture(monkeypatch):
-    smallest, *_, largest = (tile for tile in TILES if tile.product == "direct")
-    tiles = replace(smallest, cublas_up=False, cublas_down=False), replace(largest, cublas_down=True)
-    ffn, products = FFN(on_device(random_tensors(8, 8, dtype=torch.float16)), Gpu(tiles, 1)), []
+    gpu = gpu_with(DIRECT[0], replace(DIRECT[-1], cublas=1))
+    ffn, products = FFN(on_device(random_tensors(8, 80, dtype=torch.float16)), gpu), []
     monkeypatch.setattr(torch, "mm", lambda *_, out: products.append(out) or out)
     ffn(torch.ones(1, 8, dtype=torch.float16, device=DEVICE), False)
     assert products
@@ -93,7 +101,16 @@ def test_tma_reads_a_lone_row_whatever_stride_torch_gave_it():
     weights = on_device(random_tensors(64, 64, dtype=torch.bfloat16)).quantized()
     x = random_rows(64, 1).bfloat16().to(DEVICE).T
     assert (x.is_contiguous(), x.stride()) == (True, (1, 1))
-    assert_rows_close(FFN(weights, Gpu((tile,), 1))(x, False)[0], reference.ffn(weights, x)[0].cpu())
+    assert_rows_close(FFN(weights, gpu_with(tile))(x, False)[0], reference.ffn(weights, x)[0].cpu())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_every_int8_is_widened_exactly_and_stays_in_its_place(dtype):
+    steps = (torch.arange(64 * 255) % 255 - 127).view(255, 64).T.float()
+    steps[0] = 127  # so that every scale is 1
+    weights = Weights.named({"w_up": steps, "w_down": torch.ones(255, 1)}, "leaky_relu", 1.0).to(DEVICE).quantized()
+    _, hidden = FFN(weights)(torch.eye(64, dtype=dtype, device=DEVICE), True)
+    assert torch.equal(hidden.cpu().float(), steps)
 
 
 def test_a_bias_on_one_of_gate_and_up_stays_with_it():
@@ -155,11 +172,10 @@ def last_program_only(monkeypatch):
 
 @pytest.mark.usefixtures("last_program_only")
 def test_rows_past_2_to_the_31_elements_are_reached():
-    tile = next(tile for tile in TILES if tile.product == "direct" and not tile.persistent)
     tensors, last = random_tensors(64, 64, gated=False, dtype=torch.bfloat16), random_rows(3, 64).bfloat16()
     x = torch.empty(2**25 + 3, 64, dtype=torch.bfloat16, device=DEVICE)
     x[-3:] = last
-    (y,) = FFN(on_device(tensors), Gpu((replace(tile, columns=64, cublas_up=False, cublas_down=False),), 1))(x, False)
+    (y,) = FFN(on_device(tensors), gpu_with(DIRECT[0]))(x, False)
     assert_rows_close(y[-3:], expected_ffn(tensors, "silu", last)[0])
 
 
@@ -173,9 +189,7 @@ def test_activations_past_2_to_the_31_elements_are_reached():
 @interpreted
 def test_kernels_launch_with_their_tensors_device_current(monkeypatch):
     current, seen = [], []
-    monkeypatch.setattr(launch, "INTERPRETED", False)
-    monkeypatch.setattr(torch.cuda, "device", lambda device: nullcontext())
-    monkeypatch.setattr(torch.cuda, "set_device", current.append)
+    monkeypatch.setattr(launch, "on", lambda device: nullcontext(current.append(device)))
     for kernel in (matmul.project, pointwise.pointwise):
         monkeypatch.setattr(kernel, "run", lambda *_, **__: seen.append(current[-1]))
     FFN(on_device(random_tensors(4, 4)))(torch.ones(1, 4), False)
@@ -208,14 +222,18 @@ def test_a_caller_can_capture_a_call_in_a_graph(rows):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [16, 300])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_a_deep_layer_is_accurate_and_gives_the_same_bits_every_time(dtype, rows):
-    weights = on_device(random_tensors(2048, 14336, dtype=torch.bfloat16))
-    ffn, x = FusedFFN(weights), random_rows(rows, 2048, dtype=dtype).to(DEVICE)
-    y = ffn(x)
-    assert_rows_close(y, reference.ffn(weights, x)[0].cpu())
-    assert all(torch.equal(ffn(x), y) for _ in range(50))
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32, torch.int8], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_a_deep_layer_is_accurate_and_gives_the_same_bits_every_time(dtype, stored):
+    """A race shows only on a busy GPU, and not in every run."""
+    weights = on_device(random_tensors(2048, 8192, dtype=torch.bfloat16 if stored == torch.int8 else stored))
+    weights = weights.quantized() if stored == torch.int8 else weights
+    ffn = FusedFFN(weights)
+    for rows in (16, 32, 50, 128, 300, 2000):
+        x = random_rows(rows, 2048, dtype=dtype).to(DEVICE)
+        y = ffn(x)
+        assert_rows_close(y, reference.ffn(weights, x)[0].cpu())
+        assert all(torch.equal(each, y) for each in [ffn(x) for _ in range(50)])
 
 
 @pytest.mark.gpu
