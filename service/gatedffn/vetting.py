@@ -1,12 +1,15 @@
 """Triton serves only what has been right on this device. What has not falls back, or is fatal."""
 
 import logging
+import timeit
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import torch
 
+from gatedffn.codecs import FLOAT32
 from gatedffn.cuda import Graphs, StagedRunner, is_out_of_memory, sticky_error
 from gatedffn.errors import SetupError
 from gatedffn.module import Module, Runner, resident_module
@@ -16,6 +19,7 @@ from gatedffn_kernels import Weights
 log = logging.getLogger(__name__)
 
 SHORTEST_TILE = 16  # rows
+INLINE_SECONDS = 150e-6  # about what handing a batch to a lane and back takes
 
 
 class Vetter:
@@ -52,9 +56,11 @@ class Vetter:
                 raise
             reason = self._excuse(name, f"the Triton kernels failed: {summary(error)}", error)
             return resident_module(name, weights, "torch", ring, reason)
-        if self._graphs and isinstance(module.run, StagedRunner) and (lacking := self._graphs.add(module.run, probe)):
+        if not (self._graphs and isinstance(module.run, StagedRunner)):
+            return module
+        if lacking := self._graphs.add(module.run, probe):
             return replace(module, fallback=self._excuse(name, lacking))
-        return module
+        return replace(module, inline_rows=_inline_rows(module.run, probe))
 
     def _sweep(self, run: Runner, weights: Weights, probe: Probe) -> None:
         """Tiles change only at powers of two, and blocks of one kind share their kernels."""
@@ -74,3 +80,13 @@ class Vetter:
             raise SetupError(f"{what}: {reason}; --backend auto would fall back") from error
         log.warning("%s falls back, as %s", what, reason, exc_info=error)
         return reason
+
+
+def _inline_rows(run: StagedRunner, probe: Probe) -> int:
+    """The largest bucket whose trip to the GPU and back is quick enough to wait for on the event loop."""
+    quick = 0
+    for rows in sorted({rows for _, dtype, rows in run.graphs if dtype == FLOAT32}):
+        if min(timeit.repeat(partial(run, [probe.rows(FLOAT32, rows)], False), number=1)) > INLINE_SECONDS:
+            break
+        quick = rows
+    return quick

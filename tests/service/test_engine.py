@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from gatedffn import vetting
 from gatedffn.blocks import Block
 from gatedffn.cuda import StagedRunner, batches, graphs
 from gatedffn.engine import Engine
@@ -72,6 +73,12 @@ def test_a_cpu_serves_on_the_fused_kernel_with_one_lane():
 def test_an_unknown_device_is_named(name, message):
     with pytest.raises(SetupError, match=message):
         Engine(name)
+
+
+@pytest.mark.parametrize(("seconds", "is_inline"), [(0, False), (60, True)])
+def test_only_graphs_that_are_quick_run_on_the_event_loop(seconds, is_inline, gpu_engine, monkeypatch):
+    monkeypatch.setattr(vetting, "INLINE_SECONDS", seconds)
+    assert gpu_engine().load(block()).inline_rows == is_inline * batches.BUCKETS[-1]
 
 
 def test_a_gpu_serves_checked_triton_kernels_through_graphs(gpu_engine):

@@ -8,7 +8,7 @@ torch forbids raises `Misuse`.
 import inspect
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 
 import torch
@@ -43,6 +43,8 @@ class FakeCuda:
             "Stream": lambda device=None: Stream(),
             "CUDAGraph": lambda: Graph(self),
             "Event": lambda enable_timing: Event(),
+            "default_stream": lambda device: None,
+            "set_stream": self._set_stream,
             "current_stream": lambda device: Stream(),
             "synchronize": lambda: require(self.capturing is None, "the device is not synchronised during a capture"),
             "device": self._device,
@@ -88,6 +90,14 @@ class FakeCuda:
                 yield
         finally:
             self.here.stream = None
+
+    def _set_stream(self, stream):
+        if self.here.stream:
+            self.here.contexts.close()
+        if stream:
+            self.here.contexts = ExitStack()
+            self.here.contexts.enter_context(self._device(None))
+            self.here.contexts.enter_context(self._stream(stream))
 
     @contextmanager
     def _graph(self, graph, stream):

@@ -26,6 +26,7 @@ class Slot:
     def __init__(self, device: torch.device, nbytes: int) -> None:
         self.device = device
         self.stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._default_stream = torch.cuda.default_stream(device)
         with torch.cuda.device(device):
             self._memory = torch.empty(nbytes, dtype=torch.uint8, pin_memory=True).numpy()
 
@@ -46,12 +47,16 @@ class Slot:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """What the block enqueues is done when it ends, even by an error, so the memory is never reused too early."""
-        with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
-            try:
-                yield
-            finally:
-                self.stream.synchronize()
+        """What the block enqueues is done when it ends, even by an error, so the memory is never reused too early.
+
+        It leaves the thread on this device's default stream. torch's own contexts would take as long as a small batch.
+        """
+        torch.cuda.set_stream(self.stream)  # which selects the device too
+        try:
+            yield
+        finally:
+            torch.cuda.set_stream(self._default_stream)
+            self.stream.synchronize()
 
 
 class Ring:
