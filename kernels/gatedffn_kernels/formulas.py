@@ -31,6 +31,11 @@ def times(x: Tensor, factor: Tensor) -> Tensor:
     return where(factor == 0.0, clamp(x, 1.0), x) * factor
 
 
+def damped(x: Tensor, factor: Tensor) -> Tensor:
+    """`times` in fewer steps, for a factor that vanishes only as x falls."""
+    return where(x < -LARGEST_FLOAT32, -LARGEST_FLOAT32, x) * factor
+
+
 def relu(x: Tensor, p: Tensor) -> Tensor:
     return where(x <= 0.0, 0.0, x)
 
@@ -80,7 +85,7 @@ def tanh_dx(x: Tensor, p: Tensor) -> Tensor:
 
 
 def gelu(x: Tensor, p: Tensor) -> Tensor:
-    return times(x, 0.5 * erfc(-SQRT_HALF * x))
+    return damped(x, 0.5 * erfc(-SQRT_HALF * x))
 
 
 def gelu_dx(x: Tensor, p: Tensor) -> Tensor:
@@ -93,7 +98,7 @@ def gelu_tanh_logit(x: Tensor) -> Tensor:
 
 
 def gelu_tanh(x: Tensor, p: Tensor) -> Tensor:
-    return times(x, sigmoid(gelu_tanh_logit(x), p))
+    return damped(x, sigmoid(gelu_tanh_logit(x), p))
 
 
 def gelu_tanh_dx(x: Tensor, p: Tensor) -> Tensor:
@@ -102,7 +107,7 @@ def gelu_tanh_dx(x: Tensor, p: Tensor) -> Tensor:
 
 
 def silu(x: Tensor, p: Tensor) -> Tensor:
-    return times(x, sigmoid(x, p))
+    return damped(x, sigmoid(x, p))
 
 
 def silu_dx(x: Tensor, p: Tensor) -> Tensor:

@@ -1,10 +1,12 @@
 """The dtypes that values are stored in, and the instructions that turn vectors of them into float32 and back."""
 
+from functools import partial
+
 import torch
 from llvmlite import ir
 
-from gatedffn_kernels.cpu.instructions import F32, I8, I16, I32, constant
-from gatedffn_kernels.cpu.machine import FLOAT16_CONVERSIONS
+from gatedffn_kernels.cpu.instructions import BF16, F32, I1, I8, I16, I32, call, constant, switch
+from gatedffn_kernels.cpu.machine import BFLOAT16_DOT, FLOAT16_CONVERSIONS
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int8)  # compiled code knows a dtype by its place here
 FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
@@ -12,6 +14,7 @@ SIZES = tuple(each.itemsize for each in DTYPES)
 ELEMENTS = (F32, I16, I16, I8)
 
 EXPONENT_GAP = 127 - 15  # between the biases of float32 and float16
+SUBNORMAL = 1 << 4 | 1 << 7  # LLVM's classes, negative and positive
 
 
 def widened(builder: ir.IRBuilder, stored: ir.Value, dtype: int) -> ir.Value:
@@ -36,11 +39,25 @@ def widened(builder: ir.IRBuilder, stored: ir.Value, dtype: int) -> ir.Value:
 
 def rounded(builder: ir.IRBuilder, vector: ir.Value, dtype: int) -> ir.Value:
     """Emits the nearest values of a float dtype, as a vector of ELEMENTS[dtype]."""
-    floats, words, halves, shorts = (ir.VectorType(each, vector.type.count) for each in (F32, I32, ir.HalfType(), I16))
+    count = vector.type.count
+
+    def natively(kind: ir.Type) -> ir.Value:
+        return builder.bitcast(builder.fptrunc(vector, ir.VectorType(kind, count)), ir.VectorType(I16, count))
+
     if dtype == FLOAT32:
         return vector
     if dtype == FLOAT16 and FLOAT16_CONVERSIONS:
-        return builder.bitcast(builder.fptrunc(vector, halves), shorts)
+        return natively(ir.HalfType())
+    by_bits = partial(_rounded_by_bits, builder, vector, dtype)
+    if dtype == BFLOAT16 and BFLOAT16_DOT:  # that CPU's conversion would make zeros of subnormal numbers
+        lanes = call(builder, f"llvm.is.fpclass.v{count}f32", ir.VectorType(I1, count), vector, I32(SUBNORMAL))
+        has_any = call(builder, f"llvm.vector.reduce.or.v{count}i1", I1, lanes)
+        return switch(builder, has_any, [partial(natively, BF16), by_bits])
+    return by_bits()
+
+
+def _rounded_by_bits(builder: ir.IRBuilder, vector: ir.Value, dtype: int) -> ir.Value:
+    floats, words, shorts = (ir.VectorType(each, vector.type.count) for each in (F32, I32, I16))
     bits = builder.bitcast(vector, words)
     if dtype == BFLOAT16:
         nearest = _drop_bits(builder, bits, 16)

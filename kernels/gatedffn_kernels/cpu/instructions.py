@@ -7,8 +7,16 @@ from numba.core import cgutils
 
 from gatedffn_kernels.cpu.machine import LINE
 
-I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-F32, POINTER = ir.FloatType(), ir.PointerType()
+
+class _BFloat16(ir.Type):  # type: ignore[misc]
+    """LLVM has this type, but llvmlite does not."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+BF16, F32, POINTER = _BFloat16(), ir.FloatType(), ir.PointerType()
 
 
 def constant(kind: ir.VectorType, value: float) -> ir.Constant:

@@ -16,6 +16,7 @@ from numba.core import cgutils
 from gatedffn_kernels.cpu.compiler import intrinsic
 from gatedffn_kernels.cpu.dtypes import BFLOAT16, DTYPES, ELEMENTS, SIZES, widened
 from gatedffn_kernels.cpu.instructions import (
+    BF16,
     F32,
     I32,
     I64,
@@ -35,16 +36,7 @@ METHODS = range(DOT + BFLOAT16_DOT)
 SHAPES = ((1, 2), *((rows, 1) for rows in range(1, TILE_ROWS + 1)))  # rows and panels
 
 REGISTER, PAIRS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
-
-
-class _BFloat16(ir.Type):  # type: ignore[misc]
-    """LLVM has this type, but llvmlite does not."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
-DOT_OPERAND = ir.VectorType(_BFloat16(), 2 * LANES)
+DOT_OPERAND = ir.VectorType(BF16, 2 * LANES)
 
 
 @intrinsic
