@@ -16,6 +16,7 @@ from gatedffn.codecs import BFLOAT16
 from gatedffn.measure import Stopwatch, TorchFFN, stopwatch
 from gatedffn.probe import Probe
 from gatedffn_kernels import ACTIVATIONS, FusedFFN, Weights, gpu
+from gatedffn_kernels.activations import NO_PARAMETER
 from gatedffn_kernels.arrays import to_array, to_tensor
 
 EAGER, OURS, INT8 = "eager torch", "ours", "ours, int8"
@@ -77,7 +78,6 @@ def _peers(weights: Weights) -> dict[str, Callable[[Tensor], Tensor]]:
     eager = TorchFFN(weights, torch.bfloat16)
     w_gate, w_up, w_down = eager.gate[0], eager.up[0], eager.down[0]
     w_both = torch.cat([w_gate, w_up])
-    p = weights.parameter.float()  # or the peer would pay for a second kernel, to cast it
 
     def around(silu_times: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         return lambda x: F.linear(silu_times(F.linear(x, w_gate), F.linear(x, w_up)), w_down)
@@ -89,7 +89,7 @@ def _peers(weights: Weights) -> dict[str, Callable[[Tensor], Tensor]]:
 
     peers = {
         EAGER: eager,
-        "cuBLAS + one kernel": around(lambda gate, up: gpu.elementwise(SILU.value, gate, p, [up])),
+        "cuBLAS + one kernel": around(lambda gate, up: gpu.elementwise(SILU.value, gate, NO_PARAMETER, [up])),
         "torch.compile": torch.compile(merged, dynamic=False, backend="inductor" if w_up.is_cuda else "eager"),
     }
     if w_up.is_cuda and find_spec("liger_kernel"):

@@ -85,7 +85,7 @@ class FFN:
             partial = h.new_empty((plan.splits, *y.shape), dtype=torch.float32)
             self._project(partial, h, self.down, plan.down, plan.splits, warmup)
             if dtype not in self._variants:
-                self._variants[dtype] = launch.Variant(add_splits, (ADD_BLOCK,), self._arch)
+                self._variants[dtype] = launch.Variant(add_splits, ADD_BLOCK, self._arch, launch_pdl=self._arch >= 90)
             self._variants[dtype]((-(-y.numel() // ADD_BLOCK), 1), y, partial, y.numel(), plan.splits, warmup=warmup)
         return y
 
@@ -128,8 +128,11 @@ class FFN:
         epilogue = (self._activation, self.outline.gated) if activated else (None, False)
         return launch.Variant(
             project,
-            (*epilogue, tile.in_pieces, tile.rows, tile.columns, tile.depth, tile.tma, bool(tile.persistent)),
+            *epilogue,
+            tile.in_pieces,
+            *(tile.rows, tile.columns, tile.depth, tile.tma, bool(tile.persistent)),
             self._arch,
+            launch_pdl=self._arch >= 90,  # it may start before the kernel ahead of it has ended
             num_warps=tile.warps,
             num_stages=tile.stages,
             maxnreg=min(255, REGISTERS // (32 * tile.warps)),  # left alone, ptxas spills to fit in more programs

@@ -19,14 +19,13 @@ if INTERPRETED:
 
 
 class Variant:
-    """A kernel with its constants, for arguments of one set of dtypes. Its last parameters are those, and ARCH.
+    """A kernel with its constants, for arguments of one set of dtypes. The constants are its last parameters.
 
     Launches after the first skip Triton's search for the compiled code, which takes longer than a small layer does.
     """
 
-    def __init__(self, kernel: Any, constants: tuple[object, ...], arch: int, **options: object) -> None:
-        self._kernel, self._constants = kernel, (*constants, arch)
-        self._options = {**options, "launch_pdl": arch >= 90}  # it may start before the one ahead of it has ended
+    def __init__(self, kernel: Any, *constants: object, **options: object) -> None:
+        self._kernel, self._constants, self._options = kernel, constants, options
         self._compiled: Any = None  # the interpreter has none
 
     def __call__(self, grid: tuple[int, int], *arguments: object, warmup: bool) -> None:

@@ -1,13 +1,14 @@
 """An activation or derivative times up to two factors, in one pass over memory."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from gatedffn_kernels.activations import ACTIVATIONS, Formula
+from gatedffn_kernels.activations import ACTIVATIONS, NO_PARAMETER, Formula
 from gatedffn_kernels.gpu import launch
 from gatedffn_kernels.gpu.formulas import jitted
 
@@ -28,7 +29,7 @@ def warm_up(device: torch.device) -> None:
             x = torch.empty(1, dtype=dtype, device=device)
             for activation in ACTIVATIONS:
                 for formula in (activation.value, activation.derivative):
-                    _launch(formula, x, x, (), warmup=True)
+                    _launch(formula, x, NO_PARAMETER, (), warmup=True)
 
     with launch.on(device):
         launch.compile_together(dry_runs)
@@ -37,10 +38,20 @@ def warm_up(device: torch.device) -> None:
 def _launch(formula: Formula, x: Tensor, p: Tensor, factors: Sequence[Tensor], warmup: bool = False) -> Tensor:
     y = torch.empty_like(x)
     x, first, second, *_ = *map(launch.aligned, (x, *factors)), y, y  # y stands in for a factor that is never read
-    p = p.to(x.device, torch.float32).contiguous()
-    arguments = (y, x, first, second, p, x.numel(), len(factors), p.numel(), jitted(formula), BLOCK)
-    pointwise.run(*arguments, grid=(triton.cdiv(x.numel(), BLOCK),), num_warps=WARPS, warmup=warmup)
+    variant, nothing = _variant(formula, x.dtype, x.device)
+    if p.is_cpu and p.numel() == 1:  # a copy to the GPU would take longer than the launch, and could not be captured
+        parameter = (p.item(), nothing, 0)
+    else:
+        parameter = (0.0, p.to(x.device, torch.float32).contiguous(), p.numel())
+    variant((-(-x.numel() // BLOCK), 1), y, x, first, second, *parameter, x.numel(), len(factors), warmup=warmup)
     return y
+
+
+@cache
+def _variant(formula: Formula, dtype: torch.dtype, device: torch.device) -> tuple[launch.Variant, Tensor]:
+    """The kernel, and something to stand in for its `p`."""
+    nothing = torch.empty(1, dtype=torch.float32, device=device)
+    return launch.Variant(pointwise, jitted(formula), BLOCK, num_warps=WARPS), nothing
 
 
 @triton.jit(do_not_specialize=["p", "size", "factors", "channels"], do_not_specialize_on_alignment=["p"])
@@ -49,20 +60,24 @@ def pointwise(
     x: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
-    p: tl.tensor,
+    scalar: tl.float32,  # the parameter, if `channels` is 0
+    p: tl.tensor,  # [channels]
+    channels: tl.int64,
     size: tl.int64,
     factors: tl.int32,
-    channels: tl.int64,
     FORMULA: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     start = tl.program_id(0).to(tl.int64) * BLOCK
     at = start + tl.arange(0, BLOCK)
+    parameter = tl.broadcast_to(tl.load(p, channels > 0, scalar), at.shape)
+    if channels > 1:
+        parameter = tl.load(p + at % channels)
     # A mask of unknown alignment forbids vector loads, so only the last block has one.
     if start + BLOCK <= size:
-        _block(y, x, first, second, p, at, None, factors, channels, FORMULA)
+        _block(y, x, first, second, parameter, at, None, factors, FORMULA)
     else:
-        _block(y, x, first, second, p, at, at < size, factors, channels, FORMULA)
+        _block(y, x, first, second, parameter, at, at < size, factors, FORMULA)
 
 
 @triton.jit
@@ -71,16 +86,12 @@ def _block(
     x: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
-    p: tl.tensor,
+    parameter: tl.tensor,
     at: tl.tensor,
     mask: tl.tensor,
     factors: tl.tensor,
-    channels: tl.tensor,
     FORMULA: tl.constexpr,
 ) -> None:
-    parameter = tl.broadcast_to(tl.load(p), at.shape)
-    if channels > 1:
-        parameter = tl.load(p + at % channels)
     value = FORMULA(tl.load(x + at, mask).to(tl.float32), parameter)
     if factors > 0:
         value *= tl.load(first + at, mask).to(tl.float32)

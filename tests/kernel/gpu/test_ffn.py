@@ -222,6 +222,17 @@ def test_a_caller_can_capture_a_call_in_a_graph(rows):
 
 
 @pytest.mark.gpu
+def test_a_caller_can_capture_an_activation_in_a_graph():
+    x = torch.zeros(3, device=DEVICE)
+    activate("leaky_relu", x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = activate("leaky_relu", x, alpha=0.5)
+    x.copy_(torch.tensor([-4, 0, 4]))
+    graph.replay()
+    assert y.tolist() == [-2, 0, 4]
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32, torch.int8], ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_a_deep_layer_is_accurate_and_gives_the_same_bits_every_time(dtype, stored):
