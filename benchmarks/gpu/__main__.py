@@ -2,7 +2,7 @@
 
     python -m benchmarks.gpu [--steps tests tune kernels served] [--layers 576x1536] [--rows 1 64]
 
-Liger is measured if it is installed (benchmarks/requirements-gpu.txt), and serving needs wrk. With TRITON_INTERPRET=1
+It uses what benchmarks/requirements-gpu.txt lists, if that is installed, and serving needs wrk. With TRITON_INTERPRET=1
 and tiny layers it runs on a CPU, which proves this program and measures nothing.
 """
 
@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -25,8 +26,10 @@ ROWS = (1, 16, 64, 256, 1024, 8192)
 TESTS = (
     *("tests/kernel", "--ignore=tests/kernel/cpu", "--ignore=tests/kernel/gpu/test_compiled.py"),
     *("tests/service/cuda", "tests/service/test_engine.py", "tests/service/test_measure.py"),
-    *("tests/service/test_check.py", "tests/service/api", "--ignore=tests/service/api/test_pages.py"),
+    *("tests/service/test_check.py", "tests/service/test_serving.py"),
+    *("tests/service/api", "--ignore=tests/service/api/test_pages.py"),
 )
+PARALLEL = ("--numprocesses=auto", "--maxprocesses=12", "--dist=worksteal")  # most of their time is compiling
 
 
 def main() -> None:
@@ -69,7 +72,7 @@ def main() -> None:
 
 
 def _tests_pass() -> bool:
-    command = [sys.executable, "-P", "-m", "pytest", "-q", *TESTS]
+    command = [sys.executable, "-P", "-m", "pytest", "-q", *(PARALLEL if find_spec("xdist") else ()), *TESTS]
     return subprocess.run(command, cwd=environment.ROOT).returncode == 0
 
 

@@ -19,7 +19,7 @@ from gatedffn_kernels import ACTIVATIONS, FusedFFN, Weights, gpu
 from gatedffn_kernels.activations import NO_PARAMETER
 from gatedffn_kernels.arrays import to_array, to_tensor
 
-EAGER, OURS, INT8 = "eager torch", "ours", "ours, int8"
+EAGER, OURS, INT8, UNGRAPHED = "eager torch", "ours", "ours, int8", "ours, no graph"
 (SILU,) = (each for each in ACTIVATIONS if each.name == "silu")
 
 
@@ -32,7 +32,7 @@ class Cell(NamedTuple):
 
     @property
     def best_peer(self) -> float:
-        return min(seconds for name, seconds in self.seconds.items() if name not in (OURS, INT8))
+        return min(seconds for name, seconds in self.seconds.items() if name not in (OURS, INT8, UNGRAPHED))
 
     def speed_up(self, ours: str = OURS) -> float:
         return self.best_peer / self.seconds[ours]
@@ -51,7 +51,7 @@ def report(device: torch.device, sizes: Sequence[str], row_counts: Sequence[int]
         )
         for each in cells
     )
-    method = "µs for a call on an idle GPU with L2 flushed. All but eager torch are replayed as CUDA graphs."
+    method = "µs for a call on an idle GPU with L2 flushed. All but the first and last are replayed as CUDA graphs."
     return f"{method}\n\n{table(header, lines)}\n\n{table(('', 'target', 'measured', ''), _targets(cells))}"
 
 
@@ -59,17 +59,15 @@ def _measure(size: str, row_counts: Sequence[int], watch: Stopwatch) -> Iterator
     weights = Weights.named(Layer.seeded(size).tensors, "swiglu").to(watch.device)
     quantized = weights.quantized()
     probe, int8_probe = Probe(weights), Probe(quantized)
-    contenders = _peers(weights) | {
-        OURS: FusedFFN(weights, backend="triton"),
-        INT8: FusedFFN(quantized, backend="triton"),
-    }
+    ours = FusedFFN(weights, backend="triton")
+    contenders = _peers(weights) | {OURS: ours, INT8: FusedFFN(quantized, backend="triton"), UNGRAPHED: ours}
     copy_seconds, peak_flops = watch.copy_seconds(weights.nbytes), watch.peak_flops(torch.bfloat16)
     for rows in row_counts:
         torch.compiler.reset()  # or it would stop compiling after a few shapes
         x, seconds = to_tensor(probe.rows(BFLOAT16, rows)).to(watch.device), {}
         for name, ffn in contenders.items():
             (int8_probe if name == INT8 else probe).verify(to_array(ffn(x)))
-            seconds[name] = (watch.seconds if name == EAGER else watch.graphed_seconds)(partial(ffn, x))
+            seconds[name] = (watch.seconds if name in (EAGER, UNGRAPHED) else watch.graphed_seconds)(partial(ffn, x))
         flops = rows * weights.outline.flops_per_row / seconds[OURS]
         yield Cell(size, rows, seconds, copy_seconds / seconds[OURS], flops / peak_flops)
 
