@@ -9,7 +9,7 @@ from http.client import HTTPConnection
 import pytest
 import uvicorn
 
-from gatedffn.protocol import Protocol, send_at_once
+from gatedffn.protocol import MAX_PIPELINED, Protocol, send_at_once
 from support.server import wait_until
 
 SILENCE = 0.3
@@ -71,8 +71,9 @@ def test_a_connection_in_use_outlasts_the_silence_that_is_allowed(server):
     client.close()
 
 
-def test_a_client_that_never_reads_is_dropped(server, connection):
-    connection.sendall(REQUEST % (b"vast", b"a"))
+@pytest.mark.parametrize("requests", [1, 2])
+def test_a_client_that_never_reads_is_dropped(server, connection, requests):
+    connection.sendall(REQUEST % (b"vast", b"a") * requests)
     connection.recv(1)
     wait_until(lambda: not server.server_state.connections)
     assert len(until_closed(connection)) < 20_000_000
@@ -81,6 +82,13 @@ def test_a_client_that_never_reads_is_dropped(server, connection):
 def test_pipelined_requests_are_answered_in_order(connection):
     connection.sendall(REQUEST % (b"slow", b"1") + REQUEST % (b"", b"2") + REQUEST % (b"", b"3"))
     assert [each[-1:] for each in until_closed(connection).split(b"HTTP/1.1 200 OK")] == [b"", b"1", b"2", b"3"]
+
+
+def test_endless_pipelining_ends_the_connection_and_logs_no_error(server, connection, caplog):
+    connection.sendall(REQUEST % (b"slow", b"a") * (MAX_PIPELINED + 2))
+    assert until_closed(connection) == b""
+    time.sleep(4 * SILENCE)
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
 def test_a_client_that_asks_to_close_is_told_so(connection):

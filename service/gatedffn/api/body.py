@@ -27,7 +27,6 @@ async def read(exchange: Exchange, is_binary: bool) -> bytes | bytearray:
         limit, flag, growth = settings.max_json_body, "--max-json-body", JSON_GROWTH
     declared = _declared_length(exchange, limit, flag)
     exchange.hold(growth * declared)
-    body: bytes | bytearray
     body, more = await exchange.receive(declared // MOST_PERIODS)
     if more:
         body = bytearray(body)
@@ -43,7 +42,7 @@ async def read(exchange: Exchange, is_binary: bool) -> bytes | bytearray:
     return body if encoding == b"identity" else await _inflate(exchange, body, encoding, limit, flag)
 
 
-async def stream(exchange: Exchange) -> AsyncIterator[bytes]:
+async def stream(exchange: Exchange) -> AsyncIterator[bytes | bytearray]:
     """A module file, which is not held in memory."""
     limit, flag = exchange.service.settings.max_upload, "--max-upload"
     _declared_length(exchange, limit, flag)

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from gatedffn.batcher import Job, Outputs
 from gatedffn.codecs import Buffer, text
 from gatedffn.errors import APIError, DeadlineError, OverloadedError, TooLargeError
-from gatedffn.protocol import send_at_once
+from gatedffn.protocol import receive_at_once, send_at_once
 from gatedffn.service import Service
 from gatedffn.settings import format_size
 
@@ -76,8 +76,11 @@ class Exchange:
         self.service.held_bytes -= self.held
         self.held = 0
 
-    async def receive(self, pace: int = 0) -> tuple[bytes, bool]:
+    async def receive(self, pace: int = 0) -> tuple[bytes | bytearray, bool]:
         """More of the body, and whether yet more follows. It must bring `pace` bytes in each --stall-seconds."""
+        if (rest := receive_at_once(self._receive)) is not None:
+            self.stalls_at = math.inf
+            return rest, False
         if self._owed <= 0:
             self._owed = max(pace, PROGRESS_BYTES)
             self._expect_progress()
