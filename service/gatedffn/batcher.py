@@ -21,6 +21,7 @@ from gatedffn.cores import Cores
 from gatedffn.metrics import Metrics
 
 REST_SECONDS = 0.1
+TURN_SECONDS = 0.005  # after this long at batches, the event loop leaves the rest to a lane
 
 Outputs = tuple[Any, ...]
 Run = Callable[[list[NDArray[Any]]], Outputs]
@@ -47,7 +48,7 @@ class Job:
     @classmethod
     def whole(cls, function: Callable[[], object], is_quick: bool) -> "Job":
         """Work that is not cut by rows. It counts as one, and its one output is what `function` returns."""
-        return cls(lambda _: (function(),), np.empty((1, 0)), inline_rows=int(is_quick), turn_rows=int(is_quick))
+        return cls(lambda _: (function(),), np.empty((1, 0)), inline_rows=int(is_quick))
 
 
 Batch = list[tuple[Job, int, int]]  # each job, with its first row and the row after its last
@@ -87,8 +88,9 @@ class Batcher:
         with self._lock:
             self._queues.setdefault(job.key, deque()).append(job)
             self.rows += len(job.x)
-            inline_rows = job.turn_rows if self._cores and not self._cores.overlap else job.inline_rows
-            if self.rows > inline_rows or self.rows > self.max_rows or self._awake:
+            is_quick = self.rows <= job.inline_rows
+            takes_turn = self.rows <= job.turn_rows and self._cores and not self._cores.overlap
+            if not (is_quick or takes_turn) or self.rows > self.max_rows or self._awake:
                 self._wake_a_lane()
             elif not self._dispatch_due:
                 self._dispatch_due = True
@@ -106,8 +108,11 @@ class Batcher:
 
     def _dispatch(self) -> None:
         self._dispatch_due = False
+        ends = perf_counter() + TURN_SECONDS
         while True:
             with self._lock:
+                if self._queues and perf_counter() > ends:
+                    self._wake_a_lane()
                 batch = [] if self._awake else self._take()
             if not batch:
                 return
@@ -208,7 +213,7 @@ class Batcher:
         metrics.busy_seconds += max(0.0, ended - max(began, self._busy_until))  # lanes overlap
         self._busy_until = max(ended, self._busy_until)
         if self._cores:
-            self._cores.observe(ended, (ended - began) * inline, crowded=len(batch) > 1 or self.rows > 0)
+            self._cores.observe(began, ended, inline, crowded=len(batch) > 1 or self.rows > 0)
         if batch[0][0].key is not None:
             metrics.batch_rows.observe(rows)
             metrics.batch_requests.observe(len(batch))

@@ -13,25 +13,38 @@ REVIEW_SECONDS = 0.1
 
 
 class Cores:
-    def __init__(self, count: int, use: Callable[[int], None]) -> None:
-        """`use` sets the number of kernel threads for the thread that calls it."""
+    def __init__(self, count: int, use: Callable[[int], None], rest: Callable[[], None]) -> None:
+        """`use` sets the number of kernel threads for the thread that calls it, and `rest` ends its idle ones."""
         self.overlap = False
         self._count = self._in_use = count
-        self._use = use
+        self._use, self._rest = use, rest
+        self._reviewed = self._loop_clock = 0.0
+        self._inline_seconds = self._lane_seconds = 0.0  # of the batches since the review
         self._crowded = False
-        self._reviewed = self._worked = 0.0
 
-    def observe(self, now: float, inline_seconds: float, crowded: bool) -> None:
+    def observe(self, began: float, ended: float, inline: bool, crowded: bool) -> None:
         """On the event loop, after a batch. It was `crowded` if it had company, without which nothing can overlap."""
         self._crowded |= crowded
-        self._worked += inline_seconds  # which was not the loop's own work
-        if now - self._reviewed > REVIEW_SECONDS:
-            worked = thread_time()
-            self.overlap = self._crowded and (worked - self._worked) * self._count > now - self._reviewed
-            self._reviewed, self._worked, self._crowded = now, worked, False
+        if inline:
+            self._inline_seconds += ended - began
+        else:
+            self._lane_seconds += ended - began
+        if ended - self._reviewed > REVIEW_SECONDS:
+            self._review(ended)
 
     def claim(self, is_short: bool) -> None:
         """On the lane, before a batch."""
-        if self._in_use != (wanted := max(1, self._count - (is_short and self.overlap))):
+        wanted = max(1, self._count - 1) if is_short and self.overlap else self._count
+        if wanted != self._in_use:
             self._in_use = wanted
             self._use(wanted)
+
+    def _review(self, now: float) -> None:
+        clock = thread_time()
+        loop_share = (clock - self._loop_clock - self._inline_seconds) / (now - self._reviewed)
+        self.overlap = self._crowded and loop_share > 1 / self._count
+        if self._lane_seconds > self._inline_seconds:
+            self._rest()  # or the loop's kernel threads would slow the lane's
+        self._reviewed, self._loop_clock = now, clock
+        self._inline_seconds = self._lane_seconds = 0.0
+        self._crowded = False

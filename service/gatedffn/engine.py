@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Sequence
-from typing import Literal, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import torch
 
@@ -47,12 +47,15 @@ class Engine:
         self._fallback: str | None = None  # why Triton serves no module at all
         self._vetter = Vetter(self.device, self._insist)
         self._ring: Ring | None = None
+        self._loading: list[Block] = []
         self.lanes = 1
         self.max_rows = max_rows or (4096 if self.device.type == "cuda" else 256)
         cpus = machine.cpu_count()
         threads = threads or min(torch.get_num_threads(), cpus)
         torch.set_num_threads(threads)
-        self.cores = Cores(threads, torch.set_num_threads) if self.backend == "cpu" and threads >= cpus else None
+        self.cores: Cores | None = None
+        if self.backend == "cpu" and threads >= cpus:
+            self.cores = Cores(threads, lambda count: _cpu().use_threads(count), self.rest)
         if self.device.type == "cuda":
             self._open_gpu()
 
@@ -68,9 +71,7 @@ class Engine:
     def warm_up(self) -> None:
         """Compile what activations and posted weights need."""
         if self.backend == "cpu":
-            from gatedffn_kernels import cpu
-
-            cpu.warm_up()
+            _cpu().warm_up()
         elif self.backend == "triton" and (reason := self._vetter.warm_up()):
             self.backend, self._fallback = "torch", reason
 
@@ -95,6 +96,7 @@ class Engine:
 
     def load(self, block: Block) -> Module:
         """The block on the device, with nothing left to compile. Safe while other modules are being served."""
+        self._loading.append(block)
         try:
             if backends.choose(self.backend, self.device, block.served_shapes(self.quantize).outline.dtype) == "triton":
                 return self._vetter.load(block.name, self.weights(block))
@@ -104,8 +106,13 @@ class Engine:
                 raise
             raise SetupError(f"{self.device} ran out of memory while loading {block.name}") from None
         finally:
+            self._loading.pop()
             allocator.release_free_pages()
             self.rest()
+
+    def inline_rows(self, module: Module, hidden: bool) -> int:
+        """On a GPU, `hidden` has no graph, and a module that is loading holds the slots for milliseconds at a time."""
+        return 0 if self._ring and (hidden or self._loading) else module.inline_rows
 
     def posted(self, weights: Weights, in_float64: bool) -> Module:
         return posted_module(weights, "torch" if in_float64 else self.backend, self.device)
@@ -113,9 +120,7 @@ class Engine:
     def rest(self) -> None:
         """For a thread that has computed and now expects to be idle."""
         if self.backend == "cpu":
-            from gatedffn_kernels import cpu
-
-            cpu.release_threads()
+            _cpu().release_threads()
 
     def guard(self, function: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
         """Call `function`, and tell a failure that passes from one that sticks."""
@@ -130,6 +135,11 @@ class Engine:
             if self.failure:
                 raise UnavailableError(self.failure) from error
             raise
+
+
+def _cpu() -> Any:
+    """Imported on first use, as numba is slow to load."""
+    return backends.load("cpu")
 
 
 def _find_device(name: str) -> torch.device:

@@ -1,7 +1,7 @@
 """A block's weights made into something that answers NumPy rows, on any back end."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
@@ -27,6 +27,7 @@ INLINE_FLOPS = 50_000_000  # about 150 µs of one core
 TURN_FLOPS = 3_000_000_000  # about 10 ms of one core
 # Reading the weights takes about as long as the arithmetic for this many rows.
 CACHED_READ_ROWS, UNCACHED_READ_ROWS = 4, 16
+NARROWEST = 64  # a narrower layer costs the kernel as much as one this wide
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,14 +74,17 @@ def posted_module(weights: Weights, backend: BackendName, device: torch.device) 
 
 
 def _on_cpu(name: str, outline: Outline, kernel: "cpu.FFN") -> Module:
+    """Posted weights are packed as they are read, which is too slow for a turn on the event loop."""
+    d_model, d_ff, d_out = (max(NARROWEST, each) for each in (outline.d_model, outline.d_ff, outline.d_out))
+    flops = replace(outline, d_model=d_model, d_ff=d_ff, d_out=d_out).flops_per_row
     return Module(
         name,
         outline,
         kernel.nbytes,
         "cpu",
         lambda parts, hidden: kernel.run(_join(parts), hidden),
-        inline_rows=INLINE_FLOPS // outline.flops_per_row - CACHED_READ_ROWS,
-        turn_rows=TURN_FLOPS // outline.flops_per_row - UNCACHED_READ_ROWS,
+        inline_rows=INLINE_FLOPS // flops - CACHED_READ_ROWS,
+        turn_rows=0 if name == POSTED else TURN_FLOPS // flops - UNCACHED_READ_ROWS,
     )
 
 

@@ -23,7 +23,7 @@ from gatedffn.settings import Settings, read_api_key
 log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 75  # longer than a proxy's usual 60, so that the proxy is the one to close an idle connection
-SWITCH_SECONDS = 5e-5  # how long a lane waits for the GIL; at Python's 5 ms, it and the event loop merely take turns
+SWITCH_SECONDS = 2e-5  # how long a lane waits for the GIL; at Python's 5 ms, it and the event loop merely take turns
 LAST_WORDS_SECONDS = 1  # after the drain, for the last answers to leave
 
 

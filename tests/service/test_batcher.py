@@ -1,12 +1,13 @@
 import asyncio
 import threading
+import time
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gatedffn.batcher import Batcher, Job
+from gatedffn.batcher import TURN_SECONDS, Batcher, Job
 from gatedffn.cores import Cores
 from gatedffn.metrics import Metrics
 
@@ -86,7 +87,7 @@ def test_only_a_quick_batch_runs_on_the_event_loop(jobs, inline):
 )
 def test_a_short_batch_takes_its_turn_on_the_loop_or_leaves_it_a_core(overlap, rows, inline, threads):
     device, used = Device(), []
-    cores = Cores(2, used.append)
+    cores = Cores(2, used.append, lambda: None)
     cores.overlap = overlap
 
     async def scenario():
@@ -94,6 +95,22 @@ def test_a_short_batch_takes_its_turn_on_the_loop_or_leaves_it_a_core(overlap, r
 
     asyncio.run(scenario())
     assert (device.threads == {threading.main_thread()}, used) == (inline, threads)
+
+
+def test_the_loop_leaves_the_other_modules_to_a_lane_once_its_turn_is_over():
+    ran_inline = []
+
+    def run(parts):
+        ran_inline.append(threading.current_thread() is threading.main_thread())
+        time.sleep(2 * TURN_SECONDS)
+        return tuple(parts)
+
+    async def scenario():
+        batcher = Batcher(1, 8, Metrics())
+        await asyncio.gather(*(batcher.compute(Job(run, np.ones((1, 1)), key, inline_rows=8)) for key in "abc"))
+
+    asyncio.run(scenario())
+    assert ran_inline[1:] == [False, False]
 
 
 @settings(max_examples=150)

@@ -1,12 +1,15 @@
 """Loading, checking, falling back and failing. With no GPU, the CUDA path runs on a fake and Triton's interpreter."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
-from gatedffn import vetting
+from gatedffn import machine, vetting
 from gatedffn.blocks import Block
 from gatedffn.cuda import StagedRunner, batches, graphs
 from gatedffn.engine import Engine
@@ -78,7 +81,27 @@ def test_an_unknown_device_is_named(name, message):
 @pytest.mark.parametrize(("seconds", "is_inline"), [(0, False), (60, True)])
 def test_only_graphs_that_are_quick_run_on_the_event_loop(seconds, is_inline, gpu_engine, monkeypatch):
     monkeypatch.setattr(vetting, "INLINE_SECONDS", seconds)
-    assert gpu_engine().load(block()).inline_rows == is_inline * batches.BUCKETS[-1]
+    engine, tensors = gpu_engine(), Weights.named(TENSORS, "swiglu")
+    module = engine.load(block())
+    assert engine.inline_rows(module, hidden=False) == is_inline * batches.BUCKETS[-1]
+    seen = [engine.inline_rows(module, hidden=True)]
+    engine.load(replace(block(), load=lambda: seen.append(engine.inline_rows(module, hidden=False)) or tensors))
+    assert seen == [0, 0]
+
+
+def test_a_lane_that_leaves_a_core_changes_no_other_threads_count():
+    engine = Engine("cpu", threads=(count := machine.cpu_count()))
+    engine.cores.overlap = True
+    with ThreadPoolExecutor(1) as lane, ThreadPoolExecutor(1) as other:
+        for step in (partial(engine.cores.claim, is_short=True), engine.rest):
+            lane.submit(step).result()
+        assert [each.submit(torch.get_num_threads).result() for each in (lane, other)] == [max(1, count - 1), count]
+
+
+def test_narrow_or_posted_weights_take_no_long_turn_on_the_event_loop():
+    engine, narrow = Engine("cpu"), random_tensors(1, 300_000)
+    assert engine.load(block(narrow)).turn_rows < 16
+    assert engine.posted(Weights.named(TENSORS, "swiglu"), in_float64=False).turn_rows == 0
 
 
 def test_a_gpu_serves_checked_triton_kernels_through_graphs(gpu_engine):

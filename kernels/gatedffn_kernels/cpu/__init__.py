@@ -18,9 +18,9 @@ from gatedffn_kernels.cpu import ffn, pointwise, rowwise
 from gatedffn_kernels.cpu.ffn import FFN
 from gatedffn_kernels.cpu.pointwise import elementwise
 from gatedffn_kernels.cpu.rowwise import softmax
-from gatedffn_kernels.cpu.threads import release_threads
+from gatedffn_kernels.cpu.threads import release_threads, use_threads
 
-__all__ = ["FFN", "elementwise", "release_threads", "softmax", "warm_up"]
+__all__ = ["FFN", "elementwise", "release_threads", "softmax", "use_threads", "warm_up"]
 
 
 def warm_up() -> None:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -39,9 +40,9 @@ class FFN:
         self.parameter = padded(weights.parameter.float().expand(self.outline.d_ff)).contiguous()
         self.nbytes = self.up.nbytes + self.down.nbytes + self.parameter.nbytes
         self._activation = jitted(self.outline.activation.value)
-        self._arch = 0 if launch.INTERPRETED else self.gpu.tiles[0].arch
+        self._arch = 0 if launch.INTERPRETED else self.gpu.tiles[0].arch  # an unlisted GPU counts as its tiles' does
         self._plans: dict[torch.dtype, list[Plan]] = {}  # for each of ROW_CLASSES
-        self._variants: dict[object, launch.Variant] = {}
+        self._variants: dict[tuple[Tile, bool, torch.dtype, torch.dtype], launch.Variant] = {}
 
     def __call__(self, x: Tensor, hidden: bool) -> tuple[Tensor, ...]:
         with launch.on(x.device):
@@ -84,9 +85,8 @@ class FFN:
         else:
             partial = h.new_empty((plan.splits, *y.shape), dtype=torch.float32)
             self._project(partial, h, self.down, plan.down, plan.splits, warmup)
-            if dtype not in self._variants:
-                self._variants[dtype] = launch.Variant(add_splits, ADD_BLOCK, self._arch, launch_pdl=self._arch >= 90)
-            self._variants[dtype]((-(-y.numel() // ADD_BLOCK), 1), y, partial, y.numel(), plan.splits, warmup=warmup)
+            add = _adder(dtype, y.device, self._arch)
+            add((-(-y.numel() // ADD_BLOCK), 1), y, partial, y.numel(), plan.splits, warmup=warmup)
         return y
 
     def _prepare(self, dtype: torch.dtype) -> list[Plan]:
@@ -130,13 +130,19 @@ class FFN:
             project,
             *epilogue,
             tile.in_pieces,
-            *(tile.rows, tile.columns, tile.depth, tile.tma, bool(tile.persistent)),
+            *(tile.rows, tile.columns, tile.depth, bool(tile.tma), bool(tile.persistent)),
             self._arch,
             launch_pdl=self._arch >= 90,  # it may start before the kernel ahead of it has ended
             num_warps=tile.warps,
             num_stages=tile.stages,
             maxnreg=min(255, REGISTERS // (32 * tile.warps)),  # left alone, ptxas spills to fit in more programs
         )
+
+
+@cache
+def _adder(dtype: torch.dtype, device: torch.device, arch: int) -> launch.Variant:
+    """One for each dtype and device, as each has its own compiled code."""
+    return launch.Variant(add_splits, ADD_BLOCK, arch, launch_pdl=arch >= 90)
 
 
 def _operand(matrix: Tensor, height: int, width: int, tile: Tile) -> Tensor | TensorDescriptor:

@@ -30,8 +30,9 @@ async def compute_rows(
 
     if rows:
         key = None if posted_bytes else (module, x.dtype, hidden)
-        guard, run = service.engine.guard, module.run
-        job = Job(lambda parts: guard(run, parts, hidden), x, key, module.inline_rows, module.turn_rows)
+        engine = service.engine
+        inline_rows = engine.inline_rows(module, hidden)
+        job = Job(lambda parts: engine.guard(module.run, parts, hidden), x, key, inline_rows, module.turn_rows)
         outputs = await exchange.compute(job)
     else:
         binary.check_shape("y", (*shape[:-1], max(widths)))
