@@ -19,6 +19,7 @@ from support.maths import assert_rows_close, expected_ffn, random_rows
 from support.server import BINARY, assert_refused, serving, wait_until
 
 LIMITS = ["--max-body=4MiB", "--max-json-body=1MiB", "--max-memory=16MiB", "--max-flops=1e9", "--stall-seconds=1"]
+LIMITS += ["--max-batch-rows=256"]  # as on a CPU; posted weights are charged for one batch
 WIDE = "/ffn?module=wide"
 
 

@@ -57,6 +57,8 @@ def project(
     # Flattened, a persistent program loads for its next tile while it finishes this one.
     for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=PERSISTENT):
         m, n = _corner(tile, tiles_m, tiles_n, BLOCK_M, BLOCK_N)
+        if TMA:  # it is slow to fill rows past the edge, so the last tile steps back and writes some rows a second time
+            m = tl.maximum(0, tl.minimum(m, M - BLOCK_M))
         acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
         for step in range(steps):
             k = (split * steps + step) * BLOCK_K
