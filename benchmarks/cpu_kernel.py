@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import kernel_peers
-from benchmarks.kernel_peers import Block
+from benchmarks.kernel_peers import LazyWeights
 from benchmarks.timing import microseconds, race, table
 from gatedffn_kernels import FusedFFN, Weights, cpu, reference
 from gatedffn_kernels.cpu import machine, matrices
@@ -80,7 +80,7 @@ def posted_weights(layers: Sequence[str], row_counts: Sequence[int]) -> str:
     def ours(weights: Weights, x: Tensor) -> Tensor:
         return cpu.FFN(weights, packed=False)(x, False)[0]
 
-    def theirs(block: Block, x: Tensor) -> Any:
+    def theirs(block: LazyWeights, x: Tensor) -> Any:
         return kernel_peers.eager(tuple(each.to(x.dtype) for each in block))(x)()
 
     lines = []
@@ -163,7 +163,7 @@ def _multiply_adds(steps: int, memory: Any) -> None:
     matrices.store(m, 0, 0, a + b + c + d + e + f)
 
 
-def _block(layer: str, dtype: torch.dtype) -> Block:
+def _block(layer: str, dtype: torch.dtype) -> LazyWeights:
     """The same values in either dtype."""
     d_model, d_ff = map(int, layer.split("x"))
     generator = torch.Generator().manual_seed(0)
@@ -174,7 +174,7 @@ def _block(layer: str, dtype: torch.dtype) -> Block:
     return gate, up, down
 
 
-def _weights(block: Block) -> Weights:
+def _weights(block: LazyWeights) -> Weights:
     names = ("gate_proj.weight", "up_proj.weight", "down_proj.weight")
     return Weights.named(dict(zip(names, block, strict=True)), "swiglu")
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.timing import table
-from gatedffn.sources import find_blocks
+from gatedffn.loader import find_modules
 from gatedffn_kernels import FusedFFN, reference
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,7 +24,7 @@ def run() -> str:
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     texts = [tokenizer(pydoc_data.topics.topics[name], return_tensors="pt").input_ids[:, :TOKENS] for name in TOPICS]
-    blocks = {block.name: block.load() for block in find_blocks([MODEL])}
+    blocks = {block.name: block.load() for block in find_modules([MODEL])}
 
     states: dict[str, list[Tensor]] = {name: [] for name in blocks}
     for name, seen in states.items():

@@ -27,14 +27,14 @@ from torch import Tensor
 
 from gatedffn_kernels.arrays import to_array
 
-Block = tuple[Tensor, Tensor, Tensor]  # gate, up and down as [out, in]
+LazyWeights = tuple[Tensor, Tensor, Tensor]  # gate, up and down as [out, in]
 Peer = Callable[[Tensor], Callable[[], Any]]  # binds x outside the timing; the call gives y as a tensor or an array
 
 NARROW_PEER = "OpenVINO: bfloat16 weights"
 VERSIONS = {"torch": torch.__version__, "ONNX Runtime": onnxruntime.__version__, "OpenVINO": openvino.__version__}
 
 
-def peers(narrow: Block, dtype: torch.dtype) -> dict[str, Peer]:
+def peers(narrow: LazyWeights, dtype: torch.dtype) -> dict[str, Peer]:
     """Those that compute in `dtype`, by name. What follows a colon tells one library's settings apart."""
     block = (narrow[0].to(dtype), narrow[1].to(dtype), narrow[2].to(dtype))
     found = {
@@ -55,7 +55,7 @@ def eager(block: tuple[Tensor, ...]) -> Peer:
     return lambda x: lambda: F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
 
 
-def onednn(block: Block) -> Peer:
+def onednn(block: LazyWeights) -> Peer:
     """Weights packed for the row count, with the activation and the product fused, as torch.compile emits it."""
     linear = torch.ops.mkldnn._linear_pointwise
 
@@ -71,7 +71,7 @@ def onednn(block: Block) -> Peer:
     return bind
 
 
-def onnx_runtime(block: Block) -> Peer:
+def onnx_runtime(block: LazyWeights) -> Peer:
     node, value = onnx.helper.make_node, partial(onnx.helper.make_tensor_value_info, elem_type=onnx.TensorProto.FLOAT)
     graph = onnx.helper.make_graph(
         [
@@ -102,7 +102,7 @@ def onnx_runtime(block: Block) -> Peer:
     return bind
 
 
-def open_vino(block: Block, dtype: torch.dtype) -> Peer:
+def open_vino(block: LazyWeights, dtype: torch.dtype) -> Peer:
     """Computes in `dtype`. Given narrower weights, it keeps them so and widens them as it goes."""
     kinds = {torch.float32: openvino.Type.f32, torch.bfloat16: openvino.Type.bf16}
 

@@ -25,9 +25,8 @@ LAYERS = ("576x1536", "896x4864", "4096x14336")
 ROWS = (1, 16, 64, 256, 1024, 8192)
 TESTS = (
     *("tests/kernel", "--ignore=tests/kernel/cpu", "--ignore=tests/kernel/gpu/test_compiled.py"),
-    *("tests/service/cuda", "tests/service/test_engine.py", "tests/service/test_measure.py"),
-    *("tests/service/test_check.py", "tests/service/test_serving.py"),
-    *("tests/service/api", "--ignore=tests/service/api/test_pages.py"),
+    *("tests/service/engine", "tests/service/commands/test_measure.py", "tests/service/commands/test_check.py"),
+    *("tests/service/server", "--ignore=tests/service/server/test_pages.py"),
 )
 PARALLEL = ("--numprocesses=auto", "--maxprocesses=12", "--dist=worksteal")  # most of their time is compiling
 

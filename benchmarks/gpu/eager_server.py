@@ -6,7 +6,7 @@
 from torch import Tensor
 
 from gatedffn import cli
-from gatedffn.measure import TorchFFN
+from gatedffn.commands.measure import TorchFFN
 from gatedffn_kernels import Weights, eager
 
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from benchmarks.layers import Layer
 from benchmarks.timing import microseconds, table
 from gatedffn.codecs import BFLOAT16
-from gatedffn.measure import Stopwatch, TorchFFN, stopwatch
-from gatedffn.probe import Probe
+from gatedffn.commands.measure import Stopwatch, TorchFFN, stopwatch
+from gatedffn.engine.accuracy import Probe
 from gatedffn_kernels import ACTIVATIONS, FusedFFN, Weights, gpu
 from gatedffn_kernels.activations import NO_PARAMETER
 from gatedffn_kernels.arrays import to_array, to_tensor

@@ -14,8 +14,8 @@ from triton.compiler import CompiledKernel
 from benchmarks.layers import Layer
 from benchmarks.timing import table
 from gatedffn.codecs import BFLOAT16, FLOAT32
-from gatedffn.measure import stopwatch
-from gatedffn.probe import Probe, summary
+from gatedffn.commands.measure import stopwatch
+from gatedffn.engine.accuracy import Probe, summary
 from gatedffn_kernels import Weights
 from gatedffn_kernels.arrays import to_array, to_tensor
 from gatedffn_kernels.gpu import FFN, launch, tiles

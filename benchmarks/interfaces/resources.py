@@ -16,7 +16,7 @@ from benchmarks.interfaces import MODEL
 from benchmarks.processes import Server, gatedffn
 from benchmarks.timing import table
 from gatedffn.client import Client
-from gatedffn.sources import find_blocks
+from gatedffn.loader import find_modules
 
 REPEATS = 2
 LOAD_IN_TRANSFORMERS = f"import transformers; transformers.AutoModelForCausalLM.from_pretrained({MODEL!r})"
@@ -38,7 +38,7 @@ def start_up() -> str:
 
 
 def memory() -> str:
-    shapes = [block.shapes for block in find_blocks([MODEL])]
+    shapes = [block.shapes for block in find_modules([MODEL])]
     stored = sum(each.nbytes for each in shapes)
     one_block = (MODEL, "--only", "*.0.mlp")
     with gatedffn(*one_block):  # so that neither of the others has to compile

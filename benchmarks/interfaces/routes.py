@@ -14,7 +14,7 @@ from benchmarks.layers import Layer
 from benchmarks.processes import Server, gatedffn
 from benchmarks.serving.contenders import BODIES, OCTETS, US, inference_request, read_floats, request_for
 from benchmarks.timing import table
-from gatedffn.sources import find_blocks
+from gatedffn.loader import find_modules
 from gatedffn_kernels import reference
 
 SECONDS, REPEATS = 1, 2
@@ -97,7 +97,7 @@ def inference_protocol() -> str:
 
 
 def many_modules() -> str:
-    blocks = find_blocks([MODEL])
+    blocks = find_modules([MODEL])
     paths, first = [f"/ffn?module={block.name}" for block in blocks], blocks[0].load()
 
     def trials(server: Server) -> Iterator[Trial]:

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from gatedffn import __version__
+from gatedffn.commands.loadtest.plan import Plan
 from gatedffn.errors import GatedFFNError
-from gatedffn.loadtest.plan import Plan
 from gatedffn.settings import ActivationName, Backend, Device, Only, Quantize, Settings, Threads
 
 FROM_ENVIRONMENT = {"auto_envvar_prefix": "GATEDFFN"}
@@ -39,9 +39,9 @@ def serve(**flags: Any) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     # OpenMP reads this as torch is imported. By default its idle threads spin for milliseconds, against the event loop.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-    from gatedffn import server
+    from gatedffn.supervisor.serve import serve
 
-    server.serve(Settings(**flags))
+    serve(Settings(**flags))
 
 
 @app.command(context_settings=FROM_ENVIRONMENT)
@@ -53,10 +53,10 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """List a source's modules and the memory that they need. Loads no weights."""
-    from gatedffn import inventory
-    from gatedffn.sources import find_blocks
+    from gatedffn.commands import inspect as inventory
+    from gatedffn.loader import find_modules
 
-    rows = [inventory.describe_block(block, quantize) for block in find_blocks(sources, only or (), activation)]
+    rows = [inventory.describe_block(block, quantize) for block in find_modules(sources, only or (), activation)]
     typer.echo(inventory.as_json(rows) if as_json else inventory.as_table(rows))
 
 
@@ -73,18 +73,18 @@ def check(
     quantize: Quantize = None,
 ) -> None:
     """Test the kernels on this device. Shows their error against float64, and their speed beside torch's."""
-    from gatedffn.check import check
-    from gatedffn.engine import Engine
-    from gatedffn.sources import find_blocks
+    from gatedffn.commands.check import check
+    from gatedffn.engine.device import Engine
+    from gatedffn.loader import find_modules
 
-    blocks = find_blocks(sources or [CHECKED], only or (), activation)
+    blocks = find_modules(sources or [CHECKED], only or (), activation)
     raise typer.Exit(0 if check(blocks, Engine(device, backend, threads, quantize)) else 1)
 
 
 @app.command("loadtest")
 @wraps(Plan, updated=())
 def loadtest(**flags: Any) -> None:
-    from gatedffn.loadtest.run import run
+    from gatedffn.commands.loadtest.run import run
 
     raise typer.Exit(0 if run(Plan(**flags)).passed else 1)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from benchmarks.gpu import kernels, served, tune
 
-from gatedffn import measure
+from gatedffn.commands import measure
 from gatedffn_kernels.gpu import launch, tiles
 from support.tools import find_tool
 

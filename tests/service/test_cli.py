@@ -64,7 +64,7 @@ def test_every_flag_has_a_twin_in_the_environment(module_files, blocks):
 
 
 def test_the_port_that_kubernetes_injects_is_ignored():
-    show = "from gatedffn import cli, server; server.serve = print; cli.main()"
+    show = "from gatedffn import cli; from gatedffn.supervisor import serve; serve.serve = print; cli.main()"
     env = {"GATEDFFN_PORT": "tcp://10.0.0.1:80"}
     result = subprocess.run([sys.executable, "-c", show, "serve"], env=env, capture_output=True, text=True, check=True)
     assert "host='127.0.0.1', port=8000" in result.stdout

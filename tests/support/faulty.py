@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from gatedffn import cli
-from gatedffn.engine import Engine
+from gatedffn.engine.device import Engine
 
 WAIT, RAISE, EXHAUST, BREAK_DEVICE = 1001, 1002, 1003, 1004
 load = Engine.load

@@ -1,0 +1,118 @@
+"""The two ways of offering load. In a closed loop clients wait for their answers; in an open one nobody does."""
+
+import asyncio
+import itertools
+import math
+import signal
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from time import perf_counter, process_time
+
+from gatedffn.commands.loadtest.plan import Load
+from gatedffn.commands.loadtest.samples import Sample
+from gatedffn.commands.loadtest.tally import Tally
+from gatedffn.commands.loadtest.wire import Links
+
+REFUSALS = (429, 503)
+MOST_IN_FLIGHT = 1000  # in an open loop; later requests wait in the tester, and that counts in their latency
+LAST_CALL_SECONDS = 0.1  # after an open loop's end, for requests that are a little behind
+PAUSE_SECONDS = 0.01  # a closed loop's client rests after a refusal, or it would spin
+
+
+class Driver:
+    """Offers one stage's load."""
+
+    def __init__(self, links: Links, samples: Sequence[Sample]) -> None:
+        self._links = links
+        self._samples = itertools.cycle(samples)
+        self.tally = Tally()
+
+    async def offer(self, load: Load, seconds: float, timeout: float) -> None:
+        tally, cpu_began = self.tally, process_time()
+        loop = self._closed_loop if load.loop == "closed" else self._open_loop
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds + timeout), asyncio.TaskGroup() as tasks:
+                await loop(tasks, load.level, seconds)
+        tally.tester_cpu = (process_time() - cpu_began) / max(seconds, tally.last_answer - tally.began)
+        self._links.close()
+
+    async def _closed_loop(self, tasks: asyncio.TaskGroup, clients: float, seconds: float) -> None:
+        async def client() -> None:
+            while perf_counter() < self.tally.began + seconds:
+                if not await self._request():
+                    await asyncio.sleep(PAUSE_SECONDS)
+
+        for _ in range(int(clients)):
+            tasks.create_task(client())
+
+    async def _open_loop(self, tasks: asyncio.TaskGroup, rate: float, seconds: float) -> None:
+        tally, slots, unblocked = self.tally, asyncio.Semaphore(MOST_IN_FLIGHT), 0.0
+        tally.unsent = math.ceil(round(rate * seconds, 6))
+
+        async def request(planned: float) -> None:
+            await self._request(planned)
+            slots.release()
+
+        with _fine_sleep() as sleep:
+            for number in range(tally.unsent):
+                planned = tally.began + number / rate
+                await sleep(planned - perf_counter())
+                is_blocked = slots.locked()
+                tally.held_up += is_blocked
+                await slots.acquire()
+                if (now := perf_counter()) > tally.began + seconds + LAST_CALL_SECONDS:
+                    break
+                if is_blocked:  # the delay so far is the server's doing
+                    unblocked = now
+                tally.lags.add(now - max(planned, unblocked))
+                tally.unsent -= 1
+                tasks.create_task(request(planned))
+
+    async def _request(self, planned: float | None = None) -> bool:
+        """Whether it was served. Its latency runs from `planned`, or else from the moment that it is sent."""
+        tally, sample, link = self.tally, next(self._samples), None
+        try:
+            link = await self._links.take()
+            began = planned or perf_counter()
+            status, body = await link.exchange(sample.message)
+        except OSError as error:
+            tally.failures[error.strerror or str(error)] += 1
+            return False
+        except asyncio.CancelledError:
+            tally.failures["no answer within --timeout"] += 1
+            if link:
+                link.transport.abort()
+            raise
+        tally.last_answer = perf_counter()
+        self._links.give_back(link)
+        if status in REFUSALS:
+            tally.refused += 1
+        elif status != 200:
+            tally.failures[f"status {status}"] += 1
+        elif sample.accepts(body):
+            tally.right += 1
+            tally.latencies.add(tally.last_answer - began)
+        else:
+            tally.wrong += 1
+        return status == 200
+
+
+@contextmanager
+def _fine_sleep() -> Iterator[Callable[[float], Awaitable[None]]]:
+    """The event loop's timers keep to whole milliseconds, which is longer than many answers take. An alarm is finer."""
+    loop, alarm = asyncio.get_running_loop(), asyncio.Event()
+
+    async def sleep(seconds: float) -> None:
+        alarm.clear()
+        if seconds > 0:
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            await alarm.wait()
+        else:
+            await asyncio.sleep(0)
+
+    loop.add_signal_handler(signal.SIGALRM, alarm.set)
+    try:
+        yield sleep
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        loop.remove_signal_handler(signal.SIGALRM)

@@ -1,0 +1,1 @@
+"""An engine: the process that holds one device's modules, and runs their batches."""

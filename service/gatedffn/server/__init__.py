@@ -1,0 +1,1 @@
+"""An HTTP worker: the FastAPI app. It imports neither torch nor numba."""

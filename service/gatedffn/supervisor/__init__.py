@@ -1,0 +1,1 @@
+"""The process that `gatedffn serve` starts: it starts, watches and drains the others."""
