@@ -11,11 +11,10 @@ from torch import Tensor
 from gatedffn.errors import SetupError, quote
 from gatedffn.loader.architecture import check_no_clamp
 from gatedffn.loader.lazy import LazyWeights
+from gatedffn.loader.metadata import FORMAT_VERSION
 from gatedffn.loader.tensor_file import TensorFile, meta_tensor
 from gatedffn_kernels import InputError, Weights
 from gatedffn_kernels.activations import PARAMETERS
-
-FORMAT_VERSION = "1"
 
 
 def read_module_file(path: Path, name: str, activation: str | None = None) -> LazyWeights:

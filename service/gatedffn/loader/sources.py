@@ -11,14 +11,14 @@ from gatedffn.errors import SetupError, quote, suggest
 from gatedffn.loader.checkpoint import Checkpoint
 from gatedffn.loader.folders import CONFIG, Folder, HubFolder
 from gatedffn.loader.lazy import LazyWeights, Listing
+from gatedffn.loader.locations import RANDOM, split_alias
 from gatedffn.loader.module_file import read_module_file
-from gatedffn.loader.synthetic import RANDOM, random_module
+from gatedffn.loader.synthetic import random_module
 from gatedffn.loader.tensor_file import TensorFile
 from gatedffn_kernels import InputError
 from gatedffn_kernels.activations import find_variant
 from gatedffn_kernels.weights import TENSOR_NAMES
 
-ALIASED = re.compile(r"(\w[\w.-]*)=(.*)", re.DOTALL)
 HUB_ID = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*(?<!\.safetensors))(?:@(\S+))?", re.ASCII)
 
 
@@ -28,7 +28,7 @@ def find_modules(sources: Sequence[str], only: Sequence[str] = (), activation: s
     origins: dict[str, str] = {}
     names: list[str] = []
     for source in sources:
-        prefix, location = _split_alias(source)
+        prefix, location = split_alias(source)
         listing = _list(location, activation)
         for own_name in sorted(listing, key=_natural):
             names.append(name := prefix + own_name)
@@ -49,20 +49,6 @@ def find_modules(sources: Sequence[str], only: Sequence[str] = (), activation: s
     for block in blocks:
         _check_activation(block, activation)
     return blocks
-
-
-def is_synthetic(source: str) -> bool:
-    """Whether the source's weights are made from a seed, and so are nobody's secret."""
-    match = ALIASED.fullmatch(source)
-    return (match[2] if match else source).startswith(RANDOM)
-
-
-def _split_alias(source: str) -> tuple[str, str]:
-    """What goes before each name, and the rest. A path that exists may have `=` in it, as in lr=0.1/model."""
-    match = ALIASED.fullmatch(source)
-    if match and (is_synthetic(source) or not os.path.lexists(source)):
-        return f"{match[1]}.", match[2]
-    return "", source
 
 
 def _list(location: str, activation: str | None) -> Listing:

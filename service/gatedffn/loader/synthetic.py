@@ -11,11 +11,11 @@ from torch import Tensor
 
 from gatedffn.errors import SetupError, quote
 from gatedffn.loader.lazy import LazyWeights
+from gatedffn.loader.locations import RANDOM
 from gatedffn_kernels import ACTIVATIONS, InputError, Weights
 from gatedffn_kernels.activations import find_variant
 from gatedffn_kernels.arrays import dtype_name
 
-RANDOM = "random:"
 DTYPES = {dtype_name(dtype): dtype for dtype in (torch.float32, torch.bfloat16, torch.float16)}
 SPEC = re.compile(rf"{RANDOM}([^:]+):([1-9][0-9]{{0,7}})[x×]([1-9][0-9]{{0,7}})(?::({'|'.join(DTYPES)}))?")
 DEMO_D_MODEL, DEMO_D_FF = 4, 16

@@ -9,7 +9,7 @@ from gatedffn.codecs import binary
 from gatedffn.commands import inspect as inventory
 from gatedffn.engine.module import Module
 from gatedffn.errors import ConflictError, ForbiddenError, NotFoundError, StorageError, quote
-from gatedffn.loader.module_file import FORMAT_VERSION
+from gatedffn.loader.metadata import FORMAT_VERSION
 from gatedffn.server import body
 from gatedffn.server.exchange import JSON_HEADER, Answer, Exchange
 from gatedffn.server.openapi import BINARY_BODY, BODY_ERRORS, READ_ERRORS, ReadyService, refusals, takes
