@@ -49,7 +49,7 @@ def float32_requests(layers: Sequence[str], row_counts: Sequence[int]) -> str:
             calls = {name: partial(ffn, x) for name, ffn in ours.items()} | {name: p(x) for name, p in peers.items()}
             times = _checked_race(calls, weights, x)
             narrow_time, wide_time = times.pop("narrow"), times.pop("wide")
-            flops = len(x) * weights.outline.flops_per_row
+            flops = len(x) * weights.spec.flops_per_row
             narrow_lines.append(_line(layer, x, narrow_time, times) | {"of peak": f"{flops / narrow_time / peak:.0%}"})
             times.pop(kernel_peers.NARROW_PEER, None)
             wide_lines.append(_line(layer, x, wide_time, times) | {"of peak": f"{flops / wide_time / peak:.0%}"})
@@ -181,7 +181,7 @@ def _weights(block: LazyWeights) -> Weights:
 
 def _inputs(weights: Weights, row_counts: Sequence[int], dtype: torch.dtype) -> Iterator[Tensor]:
     generator = torch.Generator().manual_seed(1)
-    return (torch.randn(rows, weights.outline.d_model, generator=generator).to(dtype) for rows in row_counts)
+    return (torch.randn(rows, weights.spec.d_model, generator=generator).to(dtype) for rows in row_counts)
 
 
 def _checked_race(calls: Mapping[str, Callable[[], Any]], weights: Weights, x: Tensor) -> dict[str, float]:

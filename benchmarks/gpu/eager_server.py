@@ -12,7 +12,7 @@ from gatedffn_kernels import Weights, eager
 
 class ModelFFN:
     def __init__(self, weights: Weights) -> None:
-        self.nbytes, self.dtype = weights.nbytes, weights.outline.dtype
+        self.nbytes, self.dtype = weights.nbytes, weights.up.weight.dtype
         self.ffn = TorchFFN(weights, self.dtype)
 
     def __call__(self, x: Tensor, hidden: bool) -> tuple[Tensor, ...]:

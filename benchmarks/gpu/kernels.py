@@ -16,8 +16,8 @@ from gatedffn.codecs import BFLOAT16
 from gatedffn.commands.measure import Stopwatch, TorchFFN, stopwatch
 from gatedffn.engine.accuracy import Probe
 from gatedffn_kernels import ACTIVATIONS, FusedFFN, Weights, gpu
-from gatedffn_kernels.activations import NO_PARAMETER
 from gatedffn_kernels.arrays import to_array, to_tensor
+from gatedffn_kernels.parameters import NO_PARAMETER
 
 EAGER, OURS, INT8, UNGRAPHED = "eager torch", "ours", "ours, int8", "ours, no graph"
 (SILU,) = (each for each in ACTIVATIONS if each.name == "silu")
@@ -68,7 +68,7 @@ def _measure(size: str, row_counts: Sequence[int], watch: Stopwatch) -> Iterator
         for name, ffn in contenders.items():
             (int8_probe if name == INT8 else probe).verify(to_array(ffn(x)))
             seconds[name] = (watch.seconds if name in (EAGER, UNGRAPHED) else watch.graphed_seconds)(partial(ffn, x))
-        flops = rows * weights.outline.flops_per_row / seconds[OURS]
+        flops = rows * weights.spec.flops_per_row / seconds[OURS]
         yield Cell(size, rows, seconds, copy_seconds / seconds[OURS], flops / peak_flops)
 
 

@@ -51,7 +51,7 @@ def memory() -> str:
             ("SmolLM2, above the fixed amount", resident - fixed, "its stored FFN tensors", stored),
             ("peak while loading, above that", peak - resident, "one block", max(each.nbytes for each in shapes)),
         ]
-        x, module = np.ones((LARGE_ROWS, shapes[0].outline.d_model), np.float32), client.modules()[0]["name"]
+        x, module = np.ones((LARGE_ROWS, shapes[0].spec.d_model), np.float32), client.modules()[0]["name"]
         for route, call in (
             ("/ffn", partial(client.ffn, x, module=module)),
             ("/activations", partial(client.activation, "gelu", x)),

@@ -102,7 +102,7 @@ def many_modules() -> str:
 
     def trials(server: Server) -> Iterator[Trial]:
         for rows, clients in ((1, 1), (1, 48), (MANY_ROWS, 4)):
-            x = torch.randn(rows, first.outline.d_model, generator=torch.Generator().manual_seed(0))
+            x = torch.randn(rows, first.spec.d_model, generator=torch.Generator().manual_seed(0))
             request, y = request_for(US, "binary", x), reference.ffn(first, x)[0]
             spread, one = (request._replace(paths=each) for each in (paths, paths[:1] * len(paths)))
             yield Trial(str(rows), clients, Entry(server, spread, y), Entry(server, one, y))

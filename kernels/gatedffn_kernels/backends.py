@@ -22,7 +22,7 @@ OLDEST_GPU = (8, 0)  # the first compute capability with bfloat16 tensor cores
 
 
 class Kernel(Protocol):
-    """One block's weights, laid out as its back end wants them."""
+    """One dense FFN's weights, laid out as its back end wants them."""
 
     nbytes: int
 
@@ -30,10 +30,31 @@ class Kernel(Protocol):
         """Contiguous x [rows ≥ 1, d_model] → (y,) or (y, hidden), contiguous and in x's dtype."""
 
 
+class ExpertsKernel(Protocol):
+    """One mixture's weights, laid out as its back end wants them."""
+
+    nbytes: int
+
+    def __call__(self, x: Tensor, slots: Tensor, expert_weights: Tensor) -> Tensor:
+        """x [rows ≥ 1, d_model], int32 slots and float32 expert_weights [rows, k ≥ 1] → y [rows, d_out] in x's dtype.
+
+        All are contiguous. A slot indexes the experts that are held, and may repeat in a row. A slot of −1 adds
+        nothing, whatever its weight. The weight multiplies the expert's output, bias included; or else its input, if
+        the mixture has `routing_on_input`.
+        """
+
+    def expert(self, slot: int) -> Kernel:
+        """One expert as a dense FFN, on the same copy of the weights."""
+
+
 class Backend(Protocol):
     """A module, imported only when it is chosen."""
 
     FFN: Callable[[Weights], Kernel]
+    Experts: Callable[[Weights], ExpertsKernel]
+
+    def unsupported(self, weights: Weights) -> str | None:
+        """Why this back end has no kernel for these weights, which may be on the meta device; None if it has one."""
 
     def elementwise(self, formula: Formula, x: Tensor, p: Tensor, factors: Sequence[Tensor]) -> Tensor:
         """formula(x, p) times up to two factors, rounded once.
@@ -50,10 +71,17 @@ def choose(choice: BackendChoice, device: torch.device, dtype: torch.dtype = tor
     if choice == "torch" or dtype == torch.float64:
         return "torch"
     fused: BackendName = choice if choice != "auto" else "cpu" if device.type == "cpu" else "triton"
-    obstacle = _obstacle(fused, device)
-    if obstacle and choice != "auto":
-        raise InputError(f"the {choice} back end cannot run on {device}: {obstacle}")
-    return "torch" if obstacle else fused
+    reason = _cannot_run(fused, device)
+    if reason and choice != "auto":
+        raise InputError(f"the {choice} back end cannot run on {device}: {reason}")
+    return "torch" if reason else fused
+
+
+def choose_for(choice: BackendChoice, weights: Weights, device: torch.device) -> tuple[BackendName, str | None]:
+    """The back end for these weights; and the reason, if it is torch because the fused one has no kernel for them."""
+    name = choose(choice, device, torch.float64 if weights.has_float64 else torch.float32)
+    reason = load(name).unsupported(weights)
+    return ("torch" if reason else name), reason
 
 
 @cache
@@ -61,7 +89,7 @@ def load(name: BackendName) -> Backend:
     return cast(Backend, import_module(f"gatedffn_kernels.{PACKAGES[name]}"))
 
 
-def _obstacle(name: BackendName, device: torch.device) -> str | None:
+def _cannot_run(name: BackendName, device: torch.device) -> str | None:
     if name == "cpu":
         return None if device.type == "cpu" else "it is for CPUs"
     if find_spec("triton") is None:

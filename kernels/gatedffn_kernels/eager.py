@@ -5,8 +5,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from gatedffn_kernels import formulas
 from gatedffn_kernels.activations import Formula
-from gatedffn_kernels.weights import Projection, Weights
+from gatedffn_kernels.weights import Weights
+
+Elementwise = Callable[[Formula, Tensor, Tensor, Sequence[Tensor]], Tensor]
 
 # Elements at a time, to bound the dozen temporaries that a formula makes. A GPU needs more to be worth a launch.
 CPU_CHUNK, GPU_CHUNK = 1 << 18, 1 << 23
@@ -26,33 +29,56 @@ def elementwise(formula: Formula, x: Tensor, p: Tensor, factors: Sequence[Tensor
     return y
 
 
+def unsupported(weights: Weights) -> None:
+    return None
+
+
 class FFN:
     """torch's matrix products in float32 or wider, around any back end's elementwise kernel."""
 
-    def __init__(
-        self,
-        weights: Weights,
-        elementwise: Callable[[Formula, Tensor, Tensor, Sequence[Tensor]], Tensor] = elementwise,
-    ) -> None:
+    def __init__(self, weights: Weights, elementwise: Elementwise = elementwise) -> None:
         self.weights = weights
         self.elementwise = elementwise
         self.nbytes = weights.nbytes
 
     def __call__(self, x: Tensor, hidden: bool) -> tuple[Tensor, ...]:
-        w = self.weights
-        wide = x.to(torch.float64 if torch.float64 in (x.dtype, w.up.weight.dtype) else torch.float32)
-        up = _project(wide, w.up)  # [rows, d_ff]
-        z, factors = (up, ()) if w.gate is None else (_project(wide, w.gate), (up,))
-        h = self.elementwise(w.activation.value, z, w.parameter, factors)
-        torch.where(z.isinf(), z, h, out=h)  # as `formulas.unless_overflowed`, but in float64 too
-        y = _project(h, w.down).to(x.dtype)  # [rows, d_out]
+        w, wide = self.weights, _widened(x, self.weights)
+        with torch.autocast(x.device.type, enabled=False):
+            up = w.up.apply(wide)  # [rows, d_ff]
+            if w.gate is None:
+                h = formulas.plain_hidden(self._activate, up, w.parameter)
+            else:
+                h = formulas.gated_hidden(self._activate, w.gate.apply(wide), up, w.parameter, *w.clamps.bounds)
+            y = w.down.apply(h).to(x.dtype)  # [rows, d_out]
         return (y, h.to(x.dtype)) if hidden else (y,)
 
+    def _activate(self, x: Tensor, p: Tensor) -> Tensor:
+        return self.elementwise(self.weights.activation.value, x, p, ())
 
-def _project(x: Tensor, projection: Projection) -> Tensor:
-    y = x @ projection.weight.to(x.dtype)
-    if projection.scale is not None:
-        y *= projection.scale
-    if projection.bias is not None:
-        y += projection.bias
-    return y
+
+class Experts:
+    """One dense call for each expert that has rows. Finding those rows waits for the device."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+        self.nbytes = weights.nbytes
+        self._experts = [FFN(weights.expert(slot)) for slot in range(len(weights.expert_ids))]
+
+    def __call__(self, x: Tensor, slots: Tensor, expert_weights: Tensor) -> Tensor:
+        wide = _widened(x, self.weights)
+        y = wide.new_zeros(len(x), self.weights.down.d_out)
+        for slot in slots[slots >= 0].unique().tolist():
+            rows, picks = torch.where(slots == slot)
+            expert, weight = self._experts[slot], expert_weights[rows, picks, None]
+            if self.weights.routing_on_input:
+                y.index_add_(0, rows, expert(wide[rows] * weight, False)[0])
+            else:
+                y.index_add_(0, rows, expert(wide[rows], False)[0] * weight)
+        return y.to(x.dtype)
+
+    def expert(self, slot: int) -> FFN:
+        return self._experts[slot]
+
+
+def _widened(x: Tensor, weights: Weights) -> Tensor:
+    return x.to(torch.float64 if x.dtype == torch.float64 or weights.has_float64 else torch.float32)

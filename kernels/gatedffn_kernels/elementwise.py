@@ -11,6 +11,7 @@ from gatedffn_kernels.activations import Activation, Formula, find_variant
 from gatedffn_kernels.arrays import FLOATS, dtype_name
 from gatedffn_kernels.backends import BackendChoice
 from gatedffn_kernels.errors import InputError
+from gatedffn_kernels.parameters import bind
 
 
 def activate(
@@ -44,9 +45,9 @@ def gradients(
     activation, p = check(name, x, up, grad, alpha, beta)
     dx = _apply(activation.derivative, x, p, [up, grad], backend)
     found = {"dx": dx} if up is None else {"dgate": dx, "dup": _apply(activation.value, x, p, [grad], backend)}
-    if activation.parameter and activation.parameter.gradient:
+    if activation.parameter and activation.parameter.learned:
         # The terms may cancel, so they are computed and summed in float64.
-        terms = _apply(activation.parameter.gradient, x.double(), p, [up, grad], "torch")
+        terms = _apply(activation.parameter_derivative, x.double(), p, [up, grad], "torch")
         total = terms.reshape(-1, max(1, p.numel())).sum(dim=0) if p.numel() else p
         found[f"d{activation.parameter.name}"] = total.reshape(p.shape).to(x.device, x.dtype)
     return found
@@ -72,7 +73,7 @@ def check(
             raise InputError(f"{field} has shape {list(other.shape)}, but {first} has {list(x.shape)}")
         if other is not None and other.device != x.device:
             raise InputError(f"{field} is on {other.device}, but {first} is on {x.device}")
-    return activation, activation.bind(x.shape[-1] if x.ndim else 1, alpha, beta)
+    return activation, bind(activation, x.shape[-1] if x.ndim else 1, alpha, beta)
 
 
 def _apply(formula: Formula, x: Tensor, p: Tensor, factors: Sequence[Tensor | None], choice: BackendChoice) -> Tensor:

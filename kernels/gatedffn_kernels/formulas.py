@@ -1,4 +1,4 @@
-"""Every activation and derivative, written once for all back ends.
+"""Every activation and derivative, and the product of gate and up, written once for all back ends.
 
 A formula is straight-line arithmetic on `x` and the activation's parameter `p` (α or β, if it has one) over five
 primitives: `absolute`, `exp`, `expm1`, `erfc` and `where`. As imported, they are torch's. `rebind` gives the same
@@ -14,21 +14,27 @@ from typing import Any
 
 from torch import Tensor, absolute, erfc, exp, expm1, where
 
+from gatedffn_kernels.activations import LARGEST_FLOAT32, Formula
+
+INFINITY = float("inf")
 SQRT_HALF = 0.7071067811865476
 NORMAL_PEAK = 0.3989422804014327  # 1/√(2π)
 GELU_SLOPE = 1.5957691216057308  # 2√(2/π)
 GELU_CUBIC = 0.044715
-LARGEST_FLOAT32 = 3.4028234663852886e38
 MISH_LINEAR = 21.0  # from here up, mish(x) is x and its slope is 1, to within float64's rounding
 
 
-def clamp(x: Tensor, bound: float) -> Tensor:
-    return where(x > bound, bound, where(x < -bound, -bound, x))
+def at_most(x: Tensor, bound: float) -> Tensor:
+    return where(x > bound, bound, x)
+
+
+def clip(x: Tensor, bound: float) -> Tensor:
+    return where(x < -bound, -bound, at_most(x, bound))
 
 
 def times(x: Tensor, factor: Tensor) -> Tensor:
     """x·factor, but zero rather than NaN where the factor has vanished and x is infinite."""
-    return where(factor == 0.0, clamp(x, 1.0), x) * factor
+    return where(factor == 0.0, clip(x, 1.0), x) * factor
 
 
 def damped(x: Tensor, factor: Tensor) -> Tensor:
@@ -138,9 +144,43 @@ def mish_dx(x: Tensor, p: Tensor) -> Tensor:
     return where(x > MISH_LINEAR, 1.0, (n + times(x, 4.0 * e * (e + 1.0) / (n + 2.0))) / (n + 2.0))
 
 
+def gated(
+    f: Formula,
+    gate: Tensor,
+    up: Tensor,
+    p: Tensor,
+    gate_max: float,
+    activation_max: float,
+    up_max: float,
+    up_offset: float,
+) -> Tensor:
+    """f(gate) ⊙ up, with the four numbers of `Clamps.bounds`. A bound of ∞ does nothing."""
+    return at_most(f(at_most(gate, gate_max), p), activation_max) * (clip(up, up_max) + up_offset)
+
+
+def gated_hidden(
+    f: Formula,
+    gate: Tensor,
+    up: Tensor,
+    p: Tensor,
+    gate_max: float,
+    activation_max: float,
+    up_max: float,
+    up_offset: float,
+) -> Tensor:
+    """A gated FFN's hidden values, from the sums of its gate and up projections."""
+    product = gated(f, gate, up, p, gate_max, activation_max, up_max, up_offset)
+    return unless_overflowed(up, unless_overflowed(gate, product))
+
+
+def plain_hidden(f: Formula, up: Tensor, p: Tensor) -> Tensor:
+    """An ungated FFN's hidden values, from the sums of its up projection."""
+    return unless_overflowed(up, f(up, p))
+
+
 def unless_overflowed(x: Tensor, activated: Tensor) -> Tensor:
-    """Inside an FFN, a sum x that overflowed may have any true value, which an activation's limit would hide."""
-    return where(absolute(x) > LARGEST_FLOAT32, x, activated)
+    """A sum x that overflowed may have any true value, which a clamp or an activation's limit would hide."""
+    return where(absolute(x) == INFINITY, x, activated)
 
 
 def erfc_float32(x: Tensor) -> Tensor:

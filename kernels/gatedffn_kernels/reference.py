@@ -6,7 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from gatedffn_kernels.weights import Projection, Weights
+from gatedffn_kernels.spec import Clamps
+from gatedffn_kernels.tolerances import tolerance as tolerance
+from gatedffn_kernels.weights import Weights
 
 ACTIVATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "relu": lambda x, _: x.clamp(min=0),
@@ -23,38 +25,39 @@ ACTIVATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
+def gated(name: str, gate: Tensor, up: Tensor, p: Tensor, clamps: Clamps) -> Tensor:
+    f, limit = ACTIVATIONS[name], clamps.limit
+    if limit is None:
+        return f(gate, p) * (up + clamps.up_offset)
+    activated = f(gate.clamp(max=limit), p) if clamps.clamp == "gate" else f(gate, p).clamp(max=limit)
+    return activated * (up.clamp(-limit, limit) + clamps.up_offset)
+
+
 def ffn(weights: Weights, x: Tensor) -> tuple[Tensor, Tensor]:
-    """y and hidden, in float64."""
-
-    def f(z: Tensor) -> Tensor:
-        return ACTIVATIONS[weights.activation.name](z, weights.parameter)
-
-    x = x.double()
-    w_up, b_up = _exact(weights.up)
-    w_down, b_down = _exact(weights.down)
+    """y and hidden, in float64 and on the dequantised weights, which are never widened all at once."""
+    x, name = x.double(), weights.activation.name
+    up = weights.up.apply(x)
     if weights.gate is None:
-        hidden = f(x @ w_up + b_up)
+        hidden = ACTIVATIONS[name](up, weights.parameter)
     else:
-        w_gate, b_gate = _exact(weights.gate)
-        hidden = f(x @ w_gate + b_gate) * (x @ w_up + b_up)
-    return hidden @ w_down + b_down, hidden
+        hidden = gated(name, weights.gate.apply(x), up, weights.parameter, weights.clamps)
+    return weights.down.apply(hidden), hidden
+
+
+def experts(weights: Weights, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+    """y [rows, d_out] in float64, for x [rows, d_model] and the layer's own ids [rows, k]."""
+    x = x.double()
+    y = x.new_zeros(len(x), weights.down.d_out)
+    for slot, expert_id in enumerate(weights.expert_ids):
+        rows, picks = torch.where(expert_ids == expert_id)
+        if len(rows):
+            weight = expert_weights[rows, picks, None].double()
+            before, after = (weight, 1) if weights.routing_on_input else (1, weight)
+            y.index_add_(0, rows, after * ffn(weights.expert(slot), before * x[rows])[0])
+    return y
 
 
 def row_error(y: Tensor, reference: Tensor) -> float:
     """The worst row's ‖y − reference‖₂ / ‖reference‖₂. It is NaN if y holds one."""
     difference = (y.double() - reference).norm(dim=-1)
     return float(torch.where(difference == 0, 0, difference / reference.norm(dim=-1)).max())
-
-
-def tolerance(dtype: torch.dtype, device: torch.device) -> float:
-    """The most that `row_error` may be for an input of this dtype."""
-    if dtype == torch.float32:
-        return 1e-5 if device.type == "cpu" else 1e-4
-    return {torch.float64: 1e-12, torch.float16: 4e-3, torch.bfloat16: 2e-2}[dtype]
-
-
-def _exact(projection: Projection) -> tuple[Tensor, Tensor | float]:
-    weight = projection.weight.double()
-    if projection.scale is not None:
-        weight = weight * projection.scale
-    return weight, 0.0 if projection.bias is None else projection.bias.double()

@@ -1,6 +1,6 @@
-"""The weights of one feed-forward block, checked to fit together."""
+"""The weights of one dense FFN or one mixture of experts, checked to fit together."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
@@ -10,65 +10,30 @@ from torch import Tensor
 from gatedffn_kernels.activations import Activation, find_variant
 from gatedffn_kernels.arrays import FLOATS, dtype_name
 from gatedffn_kernels.errors import InputError
-
-ROLES = ("gate", "up", "down")
-TENSOR_NAMES = tuple(
-    name for role in ROLES for name in (f"w_{role}", f"b_{role}", f"{role}_proj.weight", f"{role}_proj.bias")
-)
-
-
-@dataclass(frozen=True)
-class Projection:
-    """x·weight·scale + bias"""
-
-    weight: Tensor  # [in, out], with any strides
-    bias: Tensor | None = None  # [out]
-    scale: Tensor | None = None  # [out] float32, on int8 weights alone
-
-    def quantized(self) -> "Projection":
-        """Rounded to int8, with one scale for each output."""
-        scale = self.weight.abs().amax(dim=0).float() / 127
-        steps = self.weight.to(torch.float32, copy=True).div_(torch.where(scale > 0, scale, 1)).round_()
-        return Projection(steps.to(torch.int8), self.bias, scale)
-
-    def to(self, device: torch.device) -> "Projection":
-        bias, scale = (None if each is None else each.to(device) for each in (self.bias, self.scale))
-        return Projection(self.weight.to(device), bias, scale)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(each.nbytes for each in (self.weight, self.bias, self.scale) if each is not None)
-
-
-@dataclass(frozen=True)
-class Outline:
-    """What a block computes, without its numbers."""
-
-    activation: Activation
-    gated: bool
-    d_model: int
-    d_ff: int
-    d_out: int
-    dtype: torch.dtype  # of the weights
-
-    @cached_property
-    def variant(self) -> str:
-        return (self.gated and self.activation.gated_name) or self.activation.name
-
-    @cached_property
-    def flops_per_row(self) -> int:
-        return 2 * self.d_ff * (self.d_model * (1 + self.gated) + self.d_out)
+from gatedffn_kernels.formats import Projection
+from gatedffn_kernels.parameters import bind
+from gatedffn_kernels.quantization import quantize
+from gatedffn_kernels.spec import NO_CLAMPS, ROLES, Clamps, Spec, is_transposed, names_of, spec_of
 
 
 @dataclass(frozen=True)
 class Weights:
-    """All three weights share one dtype and one device. On torch's meta device they stand for an unloaded block."""
+    """All on one device. On torch's meta device they stand for a module that is not loaded.
+
+    The projections may differ in format, but those that are not quantised share one dtype.
+    """
 
     activation: Activation
     parameter: Tensor  # float64: [], [1] or [d_ff]
     gate: Projection | None
     up: Projection
     down: Projection
+    clamps: Clamps = NO_CLAMPS
+    # The rest describe a mixture, as in `Spec`.
+    experts: int | None = None
+    expert_ids: tuple[int, ...] = ()
+    top_k: int | None = None
+    routing_on_input: bool = False
 
     @classmethod
     def named(
@@ -77,43 +42,98 @@ class Weights:
         activation: str,
         alpha: Tensor | float | None = None,
         beta: Tensor | float | None = None,
+        clamps: Clamps = NO_CLAMPS,
+        stacked: bool = False,
     ) -> "Weights":
-        """From `w_up` [in, out], `b_up` and so on, or a state_dict's `up_proj.weight` [out, in] and `up_proj.bias`."""
-        function, needs_gate = find_variant(activation)
-        _check_tensors(tensors)
-        gate = _projection(tensors, "gate")
-        up = _projection(tensors, "up", *(gate.weight.shape if gate else ()))
-        if up is None:
-            raise InputError("w_up (or up_proj.weight) is missing")
-        down = _projection(tensors, "down", up.weight.shape[1])
-        if down is None:
-            raise InputError("w_down (or down_proj.weight) is missing")
-        if needs_gate and gate is None:
-            raise InputError(
-                f"w_gate (or gate_proj.weight) is missing: {function.gated_name} is gated; "
-                f"the plain FFN is {function.name}"
-            )
-        dtype = reduce(torch.promote_types, (each.weight.dtype for each in (gate, up, down) if each))
+        """From `w_up` [in, out], `b_up` and so on, or a state_dict's `up_proj.weight` [out, in] and `up_proj.bias`.
 
-        def widen(each: Projection) -> Projection:
-            return replace(each, weight=each.weight.to(dtype))
+        If they are `stacked`, each has a first axis of experts.
+        """
+        for name, tensor in tensors.items():
+            if not isinstance(tensor, Tensor):
+                raise InputError(f"{name[:80]} is a {type(tensor).__name__}, but an FFN's weights are torch tensors")
+        spec_of({name: tensor.shape for name, tensor in tensors.items()}, activation, stacked=stacked)
+        for name, tensor in tensors.items():
+            if tensor.dtype not in FLOATS:
+                raise InputError(
+                    f"{name} is {dtype_name(tensor.dtype)}, but weights are {', '.join(map(dtype_name, FLOATS))}"
+                )
+        if len(devices := {str(tensor.device) for tensor in tensors.values()}) > 1:
+            raise InputError(f"the weights are on {' and '.join(sorted(devices))}, but must share one device")
 
-        parameter = function.bind(up.weight.shape[1], alpha, beta).to(up.weight.device)
-        return cls(function, parameter, gate and widen(gate), widen(up), widen(down))
+        projections = {}
+        for role in ROLES:
+            weight, bias = names_of(tensors, role)
+            if weight:
+                stored = tensors[weight].detach()
+                in_out = stored.mT if is_transposed(weight) else stored
+                projections[role] = Projection(in_out, tensors[bias].detach() if bias else None)
+        return cls.of(projections, activation, alpha, beta, clamps)
 
-    def quantized(self) -> "Weights":
-        return replace(
-            self, gate=self.gate and self.gate.quantized(), up=self.up.quantized(), down=self.down.quantized()
-        )
+    @classmethod
+    def of(
+        cls,
+        projections: Mapping[str, Projection],
+        activation: str,
+        alpha: Tensor | float | None = None,
+        beta: Tensor | float | None = None,
+        clamps: Clamps = NO_CLAMPS,
+    ) -> "Weights":
+        """From projections by role, in any formats. Stacked ones make a mixture, with ids from 0: see `as_part`."""
+        shapes = {f"w_{role}": each.shape for role, each in projections.items()}
+        spec = spec_of(shapes, activation, clamps=clamps, stacked=any(len(each) == 3 for each in shapes.values()))
+        floats = {each.weight.dtype for each in projections.values() if each.encoding == "float"}
 
-    def to(self, device: torch.device) -> "Weights":
-        gate = self.gate and self.gate.to(device)
-        return Weights(self.activation, self.parameter.to(device), gate, self.up.to(device), self.down.to(device))
+        def widened(each: Projection) -> Projection:
+            if len(floats) == 1 or each.encoding != "float":
+                return each
+            return replace(each, weight=each.weight.to(reduce(torch.promote_types, floats)))
+
+        function, gate, up = find_variant(activation)[0], projections.get("gate"), projections["up"]
+        parameter = bind(function, spec.d_ff, alpha, beta).to(up.weight.device)
+        roles = gate and widened(gate), widened(up), widened(projections["down"])
+        return cls(function, parameter, *roles, clamps, spec.experts, spec.expert_ids)
+
+    def as_part(
+        self,
+        experts: int,
+        expert_ids: Sequence[int] | None = None,
+        top_k: int | None = None,
+        routing_on_input: bool = False,
+    ) -> "Weights":
+        """The stacked experts as those with `expert_ids` (by default all) of a layer that has this many."""
+        ids, held = tuple(range(experts) if expert_ids is None else expert_ids), len(self.expert_ids)
+        if not held or len(ids) != held or len(set(ids)) != held or not all(0 <= each < experts for each in ids):
+            raise InputError(f"the weights hold {held} experts, which need as many distinct ids below {experts}")
+        return replace(self, experts=experts, expert_ids=ids, top_k=top_k, routing_on_input=routing_on_input)
+
+    def expert(self, slot: int) -> "Weights":
+        """One of the experts that are held, as a dense FFN on the same memory."""
+        one = self._map(lambda projection: projection.map(lambda tensor: tensor[slot]))
+        return Weights(self.activation, self.parameter, one.gate, one.up, one.down, self.clamps)
+
+    def quantized(self, format: str = "int8") -> "Weights":
+        """With the projections that are not quantised yet rounded to one of `spec.QUANTIZED_FORMATS`."""
+        return self._map(lambda projection: quantize(projection, format))
+
+    def to(self, device: torch.device | str) -> "Weights":
+        moved = self._map(lambda projection: projection.map(lambda tensor: tensor.to(device)))
+        return replace(moved, parameter=self.parameter.to(device))
+
+    @cached_property
+    def spec(self) -> Spec:
+        sizes = self.up.d_in, self.up.d_out, self.down.d_out
+        format = "+".join(dict.fromkeys(each.format for each in self.projections))
+        mixture = self.experts, self.expert_ids, self.top_k, self.routing_on_input
+        return Spec(self.activation.name, self.gate is not None, *sizes, format, self.clamps, *mixture)
 
     @property
-    def outline(self) -> Outline:
-        (d_model, d_ff), d_out = self.up.weight.shape, self.down.weight.shape[1]
-        return Outline(self.activation, self.gate is not None, d_model, d_ff, d_out, self.up.weight.dtype)
+    def projections(self) -> tuple[Projection, ...]:
+        return (self.gate, self.up, self.down) if self.gate else (self.up, self.down)
+
+    @property
+    def has_float64(self) -> bool:
+        return any(each.weight.dtype == torch.float64 for each in self.projections)
 
     @property
     def device(self) -> torch.device:
@@ -121,53 +141,7 @@ class Weights:
 
     @property
     def nbytes(self) -> int:
-        return sum(each.nbytes for each in (self.gate, self.up, self.down) if each)
+        return sum(each.nbytes for each in self.projections)
 
-
-def _check_tensors(tensors: Mapping[str, Tensor]) -> None:
-    for name, tensor in tensors.items():
-        if name not in TENSOR_NAMES:
-            raise InputError(f"{name[:80]!r} is not one of an FFN's tensors, which are {', '.join(TENSOR_NAMES)}")
-        if tensor.dtype not in FLOATS:
-            raise InputError(
-                f"{name} is {dtype_name(tensor.dtype)}, but weights are {', '.join(map(dtype_name, FLOATS))}"
-            )
-    if len(devices := {str(tensor.device) for tensor in tensors.values()}) > 1:
-        raise InputError(f"the weights are on {' and '.join(sorted(devices))}, but must share one device")
-
-
-def _either(tensors: Mapping[str, Tensor], *spellings: str) -> str | None:
-    present = [name for name in spellings if name in tensors]
-    if len(present) > 1:
-        raise InputError(f"{' and '.join(present)} are two names for one tensor; give one")
-    return present[0] if present else None
-
-
-def _projection(
-    tensors: Mapping[str, Tensor], role: str, d_in: int | None = None, d_out: int | None = None
-) -> Projection | None:
-    """The tensors of one role, checked against the sizes that earlier roles have settled."""
-    weight_name = _either(tensors, f"w_{role}", f"{role}_proj.weight")
-    bias_name = _either(tensors, f"b_{role}", f"{role}_proj.bias")
-    if weight_name is None:
-        if bias_name:
-            raise InputError(f"{bias_name} was given without w_{role} (or {role}_proj.weight)")
-        return None
-
-    stored = tensors[weight_name].detach()
-    order = -1 if weight_name.endswith(".weight") else 1  # nn.Linear stores [out, in]
-    axes = (("d_ff", "d_out") if role == "down" else ("d_model", "d_ff"))[::order]
-    sizes = (d_in, d_out)[::order]
-    fits = stored.ndim == 2 and all(size in (None, got) for size, got in zip(sizes, stored.shape, strict=True))
-    if not fits or stored.numel() == 0:
-        wanted = ", ".join(f"{axis} = {size}" if size else axis for axis, size in zip(axes, sizes, strict=True))
-        hint = "; is it transposed?" if stored.ndim == 2 and d_in == stored.shape[::order][1] else ""
-        raise InputError(f"{weight_name} has shape {list(stored.shape)}, but must be a non-empty [{wanted}]{hint}")
-    weight = stored.T if order == -1 else stored
-
-    if bias_name is None:
-        return Projection(weight)
-    bias = tensors[bias_name].detach()
-    if bias.shape != weight.shape[1:]:
-        raise InputError(f"{bias_name} has shape {list(bias.shape)}, but {weight_name} needs [{weight.shape[1]}]")
-    return Projection(weight, bias)
+    def _map(self, function: Callable[[Projection], Projection]) -> "Weights":
+        return replace(self, gate=self.gate and function(self.gate), up=function(self.up), down=function(self.down))

@@ -144,5 +144,5 @@ def assert_blocks_match(blocks, model, in_memory_names=False):
     x = random_rows(5, D_MODEL)
     for block in blocks:
         weights = block.load()
-        assert (weights.outline, weights.nbytes) == (block.shapes.outline, block.shapes.nbytes)
+        assert (weights.spec, weights.nbytes) == (block.shapes.spec, block.shapes.nbytes)
         assert_rows_close(FusedFFN(weights)(x), expected[block.name](x).detach().double())

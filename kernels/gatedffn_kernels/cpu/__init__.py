@@ -15,12 +15,12 @@ compiler     numba's options and its cache on disk
 """
 
 from gatedffn_kernels.cpu import ffn, pointwise, rowwise
-from gatedffn_kernels.cpu.ffn import FFN
+from gatedffn_kernels.cpu.ffn import FFN, unsupported
 from gatedffn_kernels.cpu.pointwise import elementwise
 from gatedffn_kernels.cpu.rowwise import softmax
 from gatedffn_kernels.cpu.threads import release_threads, use_threads
 
-__all__ = ["FFN", "elementwise", "release_threads", "softmax", "use_threads", "warm_up"]
+__all__ = ["FFN", "elementwise", "release_threads", "softmax", "unsupported", "use_threads", "warm_up"]
 
 
 def warm_up() -> None:

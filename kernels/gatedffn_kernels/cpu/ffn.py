@@ -47,6 +47,15 @@ SUMS_BYTES = 2 * CHUNK_ROWS * ROW_BYTES
 INPUT_DTYPES = {np.dtype(np.float32): FLOAT32, np.dtype(np.float16): FLOAT16, arrays.BFLOAT16: BFLOAT16}
 
 
+def unsupported(weights: Weights) -> str | None:
+    if weights.experts or weights.clamps:
+        return "it has no kernel for mixtures or clamps"
+    plain = all(each.groups is None and each.order is None for each in weights.projections)
+    if not plain or weights.spec.format not in ("float32", "bfloat16", "float16", "int8"):
+        return f"it has no kernel for {weights.spec.format}"
+    return None
+
+
 class FFN:
     """One block. It holds no state between calls, so any number of threads may call it at once.
 

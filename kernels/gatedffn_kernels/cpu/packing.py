@@ -23,7 +23,7 @@ from gatedffn_kernels.cpu.instructions import POINTER, offset, prefetch, shuffle
 from gatedffn_kernels.cpu.machine import LANES, PANEL
 from gatedffn_kernels.cpu.matrices import allocate, ceil_div
 from gatedffn_kernels.cpu.vectors import VALUES
-from gatedffn_kernels.weights import Projection
+from gatedffn_kernels.formats import Projection
 
 LINEAR = -1  # no activation
 SCALE, BIAS = range(2)  # the rows of a layer's constants: these for each side in turn, then the activation's parameter

@@ -28,7 +28,7 @@ VALUES = tuple(dict.fromkeys(each.value for each in ACTIVATIONS))
 FORMULAS = (
     *VALUES,
     *dict.fromkeys(each.derivative for each in ACTIVATIONS),
-    *(each.parameter.gradient for each in ACTIVATIONS if each.parameter and each.parameter.gradient),
+    *(each.parameter_derivative for each in ACTIVATIONS if each.parameter and each.parameter.learned),
 )
 
 ROUNDER = 1.5 * 2**23 + 127  # adding this rounds to an integer, and leaves it in the low bits as a biased exponent

@@ -29,17 +29,26 @@ class Plan:
     splits: int  # of the down projection's depth
 
 
+def unsupported(weights: Weights) -> str | None:
+    if weights.experts or weights.clamps:
+        return "it has no kernel for mixtures or clamps"
+    plain = all(each.groups is None and each.order is None for each in weights.projections)
+    if not plain or weights.spec.format not in ("float32", "bfloat16", "float16", "int8"):
+        return f"it has no kernel for {weights.spec.format}"
+    return None
+
+
 class FFN:
     """Neither synchronises nor copies from the host, so a call can be captured in a CUDA graph."""
 
     def __init__(self, weights: Weights, gpu: Gpu | None = None) -> None:
-        self.outline = weights.outline
+        self.spec, self.dtype = weights.spec, weights.up.weight.dtype
         self.gpu = gpu or gpu_of(weights.device)
         self.up = Packed.of(*filter(None, (weights.gate, weights.up)))
         self.down = Packed.of(weights.down)
-        self.parameter = padded(weights.parameter.float().expand(self.outline.d_ff)).contiguous()
+        self.parameter = padded(weights.parameter.float().expand(self.spec.d_ff)).contiguous()
         self.nbytes = self.up.nbytes + self.down.nbytes + self.parameter.nbytes
-        self._activation = jitted(self.outline.activation.value)
+        self._activation = jitted(weights.activation.value)
         self._arch = 0 if launch.INTERPRETED else self.gpu.tiles[0].arch  # an unlisted GPU counts as its tiles' does
         self._plans: dict[torch.dtype, list[Plan]] = {}  # for each of ROW_CLASSES
         self._variants: dict[tuple[Tile, bool, torch.dtype, torch.dtype], launch.Variant] = {}
@@ -49,12 +58,12 @@ class FFN:
             plans = self._plans.get(x.dtype) or self._prepare(x.dtype)
             plan = plans[bisect_left(ROW_CLASSES, x.shape[0], hi=len(plans) - 1)]
             h = self.project_up(launch.aligned(padded(x)), plan)
-            y = _trimmed(self.project_down(h, plan, x.dtype), self.outline.d_out)
-            return (y, _trimmed(h, self.outline.d_ff).to(x.dtype)) if hidden else (y,)
+            y = _trimmed(self.project_down(h, plan, x.dtype), self.spec.d_out)
+            return (y, _trimmed(h, self.spec.d_ff).to(x.dtype)) if hidden else (y,)
 
     def plan(self, rows: int, dtype: torch.dtype) -> Plan:
         """A step with a bias is never cuBLAS's, which would round the bias to 16 bits."""
-        product = product_of(dtype, self.outline.dtype)
+        product = product_of(dtype, self.dtype)
         up, _ = self.gpu.choose(product, "up", rows, self.up.columns, self.up.depth)
         down, splits = self.gpu.choose(product, "down", rows, self.down.columns, self.down.depth)
         return Plan(
@@ -69,7 +78,7 @@ class FFN:
         is_wide = plan.up and plan.up.in_pieces  # 16 bits only if the next product needs them
         h = x.new_empty((rows, width), dtype=torch.float32 if is_wide else x.dtype)
         if plan.up is None:
-            arguments = (h, _cublas(x, self.up), self.parameter, width, self._activation, self.outline.gated)
+            arguments = (h, _cublas(x, self.up), self.parameter, width, self._activation, self.spec.gated)
             activate_product.run(*arguments, ACTIVATE_BLOCK, grid=(rows, -(-width // ACTIVATE_BLOCK)), warmup=warmup)
         else:
             self._project(h, x, self.up, plan.up, 1, warmup)
@@ -125,7 +134,7 @@ class FFN:
         )
 
     def _variant(self, tile: Tile, activated: bool) -> launch.Variant:
-        epilogue = (self._activation, self.outline.gated) if activated else (None, False)
+        epilogue = (self._activation, self.spec.gated) if activated else (None, False)
         return launch.Variant(
             project,
             *epilogue,

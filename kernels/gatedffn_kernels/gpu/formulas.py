@@ -27,7 +27,7 @@ def where(condition: tl.tensor, x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 _JITTED = rebind(
-    {"absolute": absolute, "exp": exp, "where": where, "Tensor": tl.tensor, "tl": tl},
+    {"absolute": absolute, "exp": exp, "where": where, "Tensor": tl.tensor, "Formula": tl.constexpr, "tl": tl},
     function=triton.jit,
     constant=float if INTERPRETED else tl.constexpr,  # the interpreter cannot take constexpr × tensor
 )

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gatedffn_kernels.weights import Projection
+from gatedffn_kernels.formats import Projection
 
 ALIGNMENT = 64  # widths are padded with zeros to a multiple of this, so that loads can be wide and asynchronous
 WEAVE = 8  # a thread of a tensor-core product holds outputs 8 apart, so it gets a gate together with its up

@@ -8,9 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gatedffn_kernels.activations import ACTIVATIONS, NO_PARAMETER, Formula
+from gatedffn_kernels.activations import ACTIVATIONS, Formula
 from gatedffn_kernels.gpu import launch
 from gatedffn_kernels.gpu.formulas import jitted
+from gatedffn_kernels.parameters import NO_PARAMETER
 
 BLOCK = 2048
 WARPS = 8  # so that a thread moves 16 bytes of a 16-bit tensor at once

@@ -12,7 +12,7 @@ from gatedffn.engine.device import Engine
 from gatedffn.engine.module import Module
 from gatedffn.loader.lazy import LazyWeights
 from gatedffn_kernels import FusedFFN, Weights
-from gatedffn_kernels.arrays import dtype_name, to_tensor
+from gatedffn_kernels.arrays import to_tensor
 
 BUSY_PERCENT = 20
 ROWS = (1, 16, 256, 4096)
@@ -26,7 +26,7 @@ def check(blocks: Sequence[LazyWeights], engine: Engine) -> bool:
     """Prints a table for the first block of each shape. True if each is accurate and served in the fastest way."""
     alike: dict[object, list[LazyWeights]] = {}
     for block in blocks:
-        alike.setdefault(block.shapes.outline, []).append(block)
+        alike.setdefault(block.shapes.spec, []).append(block)
     if engine.backend == "triton":
         engine.warm_up()  # which checks the activation kernels
     watch, passed = stopwatch(engine.device), True
@@ -49,9 +49,8 @@ def check(blocks: Sequence[LazyWeights], engine: Engine) -> bool:
 
 
 def _title(module: Module, others: int) -> str:
-    o = module.outline
     name = f"{module.name} (and {others} of its shape)" if others else module.name
-    return f"{name}: {o.variant}, {o.d_model} → {o.d_ff} → {o.d_out}, {dtype_name(o.dtype)}, backend {module.backend}"
+    return f"{name}: {module.spec}, backend {module.backend}"
 
 
 def _lines(module: Module, weights: Weights, watch: Stopwatch, max_rows: int) -> Iterator[tuple[str, bool]]:
@@ -68,7 +67,7 @@ def _lines(module: Module, weights: Weights, watch: Stopwatch, max_rows: int) ->
             on_device = to_tensor(x).to(watch.device)
             seconds = watch.graphed_seconds(partial(ours, on_device))
             torch_seconds = watch.seconds(partial(theirs, on_device))
-            limit = max(read_seconds, rows * module.outline.flops_per_row / peak_flops)
+            limit = max(read_seconds, rows * module.spec.flops_per_row / peak_flops)
             accuracy = "out of range" if error is None else f"{error:.1e}", f"{allowed:.0e}"
             times = f"{seconds * 1e6:,.1f}", f"{torch_seconds * 1e6:,.1f}"
             ratios = f"{torch_seconds / seconds:.2f}×", f"{limit / seconds:.0%}"

@@ -5,29 +5,28 @@ from typing import Any
 
 from gatedffn.loader.lazy import LazyWeights
 from gatedffn.settings import format_size
-from gatedffn_kernels.arrays import dtype_name
-from gatedffn_kernels.weights import Outline
+from gatedffn_kernels.spec import Spec
 
 COLUMNS = ("name", "variant", "d_model", "d_ff", "d_out", "dtype", "memory")
 
 
-def describe(name: str, outline: Outline, nbytes: int) -> dict[str, Any]:
+def describe(name: str, spec: Spec, nbytes: int) -> dict[str, Any]:
     return {
         "name": name,
-        "variant": outline.variant,
-        "activation": outline.activation.name,
-        "gated": outline.gated,
-        "d_model": outline.d_model,
-        "d_ff": outline.d_ff,
-        "d_out": outline.d_out,
-        "dtype": dtype_name(outline.dtype),
+        "variant": spec.variant,
+        "activation": spec.activation,
+        "gated": spec.gated,
+        "d_model": spec.d_model,
+        "d_ff": spec.d_ff,
+        "d_out": spec.d_out,
+        "dtype": spec.format,
         "bytes": nbytes,
     }
 
 
 def describe_block(block: LazyWeights, quantize: str | None) -> dict[str, Any]:
     shapes = block.served_shapes(quantize)
-    return describe(block.name, shapes.outline, shapes.nbytes)
+    return describe(block.name, shapes.spec, shapes.nbytes)
 
 
 def as_json(modules: list[dict[str, Any]]) -> str:

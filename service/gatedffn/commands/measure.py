@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gatedffn_kernels import Weights
-from gatedffn_kernels.weights import Projection
+from gatedffn_kernels.formats import Projection
 
 Call = Callable[[], object]
 
@@ -38,7 +38,7 @@ class TorchFFN:
 
     def __init__(self, weights: Weights, dtype: torch.dtype) -> None:
         def linear(each: Projection) -> tuple[Tensor, Tensor | None]:
-            weight = each.weight if each.scale is None else each.weight * each.scale
+            weight = each.dequantize(dtype)
             return weight.T.to(dtype).contiguous(), None if each.bias is None else each.bias.to(dtype)
 
         self.gate = linear(weights.gate) if weights.gate else None

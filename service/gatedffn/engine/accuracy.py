@@ -1,30 +1,26 @@
 """Seeded rows with their float64 answers, to judge a module by: at load, in `gatedffn check` and in benchmarks."""
 
-from dataclasses import replace
 from itertools import product
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from gatedffn.codecs import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 from gatedffn.errors import SetupError
 from gatedffn_kernels import ACTIVATIONS, Weights, backends, reference
 from gatedffn_kernels.arrays import dtype_name, to_tensor
-from gatedffn_kernels.weights import Projection
 
 REQUEST_DTYPES = (FLOAT32, BFLOAT16, FLOAT16)
 DISTINCT_ROWS = 13  # a batch repeats them; with a prime, a row that lands in the wrong place of a tile shows
-SLICE_ELEMENTS = 1 << 22  # of a weight that is widened to float64 at once
 
 
 class Probe:
     def __init__(self, weights: Weights) -> None:
         self._device = weights.device
-        x = np.random.default_rng(0).standard_normal((DISTINCT_ROWS, weights.outline.d_model))
+        x = np.random.default_rng(0).standard_normal((DISTINCT_ROWS, weights.spec.d_model))
         self._x = {dtype: x.astype(dtype) for dtype in REQUEST_DTYPES}
         every = torch.cat([to_tensor(each).double() for each in self._x.values()])
-        y, hidden = (torch.split(each.cpu(), DISTINCT_ROWS) for each in _exact(weights, every.to(self._device)))
+        y, hidden = (torch.split(each.cpu(), DISTINCT_ROWS) for each in reference.ffn(weights, every.to(self._device)))
         self._y = dict(zip(REQUEST_DTYPES, y, strict=True))
         self._hidden = dict(zip(REQUEST_DTYPES, hidden, strict=True))
 
@@ -72,23 +68,3 @@ def summary(error: Exception) -> str:
     """One line, for `/health`."""
     first, *_ = str(error).strip().splitlines() or [""]
     return first if isinstance(error, SetupError) else f"{type(error).__name__}: {first[:200]}"
-
-
-def _exact(weights: Weights, x: Tensor) -> tuple[Tensor, Tensor]:
-    """`reference.ffn`, a slice of the hidden units at a time: whole, a block in float64 might not fit."""
-    outline = weights.outline
-    step = max(1, SLICE_ELEMENTS // max(outline.d_model, outline.d_out))
-    slices = [reference.ffn(_sliced(weights, slice(at, at + step)), x) for at in range(0, outline.d_ff, step)]
-    ys, hiddens = zip(*slices, strict=True)
-    return torch.stack(ys).sum(dim=0), torch.cat(hiddens, dim=1)
-
-
-def _sliced(weights: Weights, units: slice) -> Weights:
-    def columns(whole: Projection) -> Projection:
-        bias, scale = (None if each is None else each[units] for each in (whole.bias, whole.scale))
-        return Projection(whole.weight[:, units], bias, scale)
-
-    gate, down, parameter = weights.gate, weights.down, weights.parameter
-    down = replace(down, weight=down.weight[units], bias=down.bias if units.start == 0 else None)
-    parameter = parameter[units] if parameter.numel() > 1 else parameter
-    return Weights(weights.activation, parameter, gate and columns(gate), columns(weights.up), down)

@@ -98,7 +98,7 @@ class Engine:
         """The block on the device, with nothing left to compile. Safe while other modules are being served."""
         self._loading.append(block)
         try:
-            if backends.choose(self.backend, self.device, block.served_shapes(self.quantize).outline.dtype) == "triton":
+            if backends.choose_for(self.backend, block.served_shapes(self.quantize), self.device)[0] == "triton":
                 return self._vetter.load(block.name, self.weights(block))
             return resident_module(block.name, self.weights(block), self.backend, self._ring, self._fallback)
         except RuntimeError as error:

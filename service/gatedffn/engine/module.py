@@ -14,7 +14,7 @@ from gatedffn.engine.cuda import Ring, StagedRunner
 from gatedffn_kernels import FusedFFN, Weights, backends, eager
 from gatedffn_kernels.arrays import to_array, to_tensor
 from gatedffn_kernels.backends import BackendName, Kernel
-from gatedffn_kernels.weights import Outline
+from gatedffn_kernels.spec import Spec
 
 if TYPE_CHECKING:
     from gatedffn_kernels import cpu
@@ -33,7 +33,7 @@ NARROWEST = 64  # a narrower layer costs the kernel as much as one this wide
 @dataclass(frozen=True, eq=False)
 class Module:
     name: str
-    outline: Outline
+    spec: Spec
     nbytes: int
     backend: BackendName
     run: Runner
@@ -47,15 +47,15 @@ def resident_module(
 ) -> Module:
     """Packed and compiled. On a GPU its batches go through the ring."""
     ffn = FusedFFN(weights, backend=backend)
-    kernel, outline = ffn.kernel, ffn.outline
+    kernel, spec = ffn.kernel, ffn.spec
     if ffn.backend == "cpu":
-        return _on_cpu(name, outline, cast("cpu.FFN", kernel))
+        return _on_cpu(name, spec, cast("cpu.FFN", kernel))
     run: Runner = partial(_run_unstaged, kernel, weights.device)
-    if ring and ring.holds_a_row(outline):
-        run = StagedRunner(ring, kernel, outline)
+    if ring and ring.holds_a_row(spec):
+        run = StagedRunner(ring, kernel, spec)
     for dtype in REQUEST_DTYPES:
-        run([np.zeros((1, outline.d_model), dtype)], False)
-    return Module(name, outline, kernel.nbytes, ffn.backend, run, fallback=fallback)
+        run([np.zeros((1, spec.d_model), dtype)], False)
+    return Module(name, spec, kernel.nbytes, ffn.backend, run, fallback=fallback)
 
 
 def posted_module(weights: Weights, backend: BackendName, device: torch.device) -> Module:
@@ -63,23 +63,23 @@ def posted_module(weights: Weights, backend: BackendName, device: torch.device) 
     if backend == "cpu":
         from gatedffn_kernels import cpu
 
-        return _on_cpu(POSTED, weights.outline, cpu.FFN(weights, packed=False))
+        return _on_cpu(POSTED, weights.spec, cpu.FFN(weights, packed=False))
 
     def run(parts: list[Array], hidden: bool) -> tuple[Array, ...]:
         nonlocal weights
         weights = weights.to(device)
         return _run_unstaged(eager.FFN(weights, backends.load(backend).elementwise), device, parts, hidden)
 
-    return Module(POSTED, weights.outline, weights.nbytes, "torch", run)
+    return Module(POSTED, weights.spec, weights.nbytes, "torch", run)
 
 
-def _on_cpu(name: str, outline: Outline, kernel: "cpu.FFN") -> Module:
+def _on_cpu(name: str, spec: Spec, kernel: "cpu.FFN") -> Module:
     """Posted weights are packed as they are read, which is too slow for a turn on the event loop."""
-    d_model, d_ff, d_out = (max(NARROWEST, each) for each in (outline.d_model, outline.d_ff, outline.d_out))
-    flops = replace(outline, d_model=d_model, d_ff=d_ff, d_out=d_out).flops_per_row
+    d_model, d_ff, d_out = (max(NARROWEST, each) for each in (spec.d_model, spec.d_ff, spec.d_out))
+    flops = replace(spec, d_model=d_model, d_ff=d_ff, d_out=d_out).flops_per_row
     return Module(
         name,
-        outline,
+        spec,
         kernel.nbytes,
         "cpu",
         lambda parts, hidden: kernel.run(_join(parts), hidden),

@@ -64,7 +64,7 @@ class Vetter:
 
     def _sweep(self, run: Runner, weights: Weights, probe: Probe) -> None:
         """Tiles change only at powers of two, and blocks of one kind share their kernels."""
-        kind = (weights.outline, *(each and each.bias is None for each in (weights.gate, weights.up, weights.down)))
+        kind = (weights.spec, *(each and each.bias is None for each in (weights.gate, weights.up, weights.down)))
         if kind not in self._swept:
             powers = (2**power for power in range((self._max_rows - 1).bit_length()))
             counts = [*(rows for rows in powers if rows >= SHORTEST_TILE), self._max_rows]

@@ -69,11 +69,11 @@ class Checkpoint:
         self._check_names(prefix, layout, tensors)
         assemble = partial(self._weights, prefix, layout, expert)
         shapes = assemble(self._meta)
-        outline = shapes.outline
-        d_model = self.architecture.d_model or outline.d_model
-        if not outline.d_model == outline.d_out == d_model:
+        spec = shapes.spec
+        d_model = self.architecture.d_model or spec.d_model
+        if not spec.d_model == spec.d_out == d_model:
             raise SetupError(
-                f"{self.folder.label}: {name} takes {outline.d_model} columns and gives {outline.d_out}, but the "
+                f"{self.folder.label}: {name} takes {spec.d_model} columns and gives {spec.d_out}, but the "
                 f"model's width is {d_model}; check that the config belongs to these weights"
             )
         return LazyWeights(name, shapes, partial(assemble, self._read))

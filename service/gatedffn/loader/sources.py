@@ -17,7 +17,7 @@ from gatedffn.loader.synthetic import random_module
 from gatedffn.loader.tensor_file import TensorFile
 from gatedffn_kernels import InputError
 from gatedffn_kernels.activations import find_variant
-from gatedffn_kernels.weights import TENSOR_NAMES
+from gatedffn_kernels.spec import TENSOR_NAMES
 
 HUB_ID = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*(?<!\.safetensors))(?:@(\S+))?", re.ASCII)
 
@@ -93,10 +93,10 @@ def _check_activation(block: LazyWeights, activation: str | None) -> None:
         function, gated = find_variant(activation)
     except InputError as error:
         raise SetupError(f"--activation: {error}") from None
-    outline = block.shapes.outline
-    if function is not outline.activation or (gated and not outline.gated):
+    spec = block.shapes.spec
+    if function.name != spec.activation or (gated and not spec.gated):
         raise SetupError(
-            f"--activation is {activation}, but the source of {block.name} says that it is {outline.variant}; "
+            f"--activation is {activation}, but the source of {block.name} says that it is {spec.variant}; "
             "leave the flag out, as it is only for module files that name no activation"
         )
 

@@ -25,13 +25,13 @@ class Registry:
     def put(self, module: Module) -> None:
         old = self._by_name.get(module.name)
         self._by_name[module.name] = module
-        self._by_variant.setdefault(module.outline.variant, {})[module.name] = module
-        if old and old.outline.variant != module.outline.variant:
-            del self._by_variant[old.outline.variant][old.name]
+        self._by_variant.setdefault(module.spec.variant, {})[module.name] = module
+        if old and old.spec.variant != module.spec.variant:
+            del self._by_variant[old.spec.variant][old.name]
 
     def remove(self, name: str) -> None:
         if old := self._by_name.pop(name, None):
-            del self._by_variant[old.outline.variant][name]
+            del self._by_variant[old.spec.variant][name]
 
     def get(self, name: str) -> Module:
         try:

@@ -13,19 +13,19 @@ async def compute_rows(
     exchange: Exchange, module: Module, x: Array, hidden: bool, is_binary: bool, posted_bytes: int = 0
 ) -> Outputs:
     """x […, d_model] → y, and `hidden` if it is asked for. `posted_bytes` is the memory for posted weights."""
-    service, outline, shape = exchange.service, module.outline, x.shape
-    if shape[-1:] != (outline.d_model,) and shape != (0,):  # JSON's empty list is zero rows
+    service, spec, shape = exchange.service, module.spec, x.shape
+    if shape[-1:] != (spec.d_model,) and shape != (0,):  # JSON's empty list is zero rows
         came = f"has {shape[-1]} columns" if shape else "is one number"
-        raise InvalidError(f"x {came}, but {module.name} takes {outline.d_model}")
+        raise InvalidError(f"x {came}, but {module.name} takes {spec.d_model}")
     if len(shape) != 2:
-        x = x.reshape(-1, outline.d_model)
+        x = x.reshape(-1, spec.d_model)
     rows, limit = len(x), service.settings.max_flops
-    if rows * outline.flops_per_row > limit:
+    if rows * spec.flops_per_row > limit:
         raise TooLargeError(
-            f"{rows} rows take {rows * outline.flops_per_row:.3g} operations, but --max-flops is {limit:.3g}; "
-            f"send at most {int(limit // outline.flops_per_row)} at a time"
+            f"{rows} rows take {rows * spec.flops_per_row:.3g} operations, but --max-flops is {limit:.3g}; "
+            f"send at most {int(limit // spec.flops_per_row)} at a time"
         )
-    widths = (outline.d_out, outline.d_ff) if hidden else (outline.d_out,)
+    widths = (spec.d_out, spec.d_ff) if hidden else (spec.d_out,)
     exchange.hold(x.nbytes + posted_bytes + answer_bytes(rows * sum(widths), x.dtype, is_binary))
 
     if rows:

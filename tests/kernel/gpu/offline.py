@@ -104,8 +104,8 @@ def compiled_by(action):
 
 def every_row_count(ffn):
     for rows in (2, 15, 16, 17, 33, 100, 129, 300, 1000, 4097, 9000):
-        ffn(torch.empty(rows, ffn.outline.d_model, dtype=BF16), False)
-    ffn(torch.empty(1 + ffn.outline.d_model, dtype=BF16)[None, 1:], True)  # not aligned
+        ffn(torch.empty(rows, ffn.spec.d_model, dtype=BF16), False)
+    ffn(torch.empty(1 + ffn.spec.d_model, dtype=BF16)[None, 1:], True)  # not aligned
 
 
 def every_elementwise_call():

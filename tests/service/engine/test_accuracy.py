@@ -3,10 +3,9 @@ import pytest
 import torch
 
 from gatedffn.codecs import FLOAT16, FLOAT32
-from gatedffn.engine import accuracy
 from gatedffn.engine.accuracy import Probe
 from gatedffn.errors import SetupError
-from gatedffn_kernels import Weights
+from gatedffn_kernels import Weights, formats
 from gatedffn_kernels.arrays import to_tensor
 from support.maths import expected_ffn, random_rows, random_tensors
 
@@ -15,7 +14,7 @@ TENSORS, ALPHA = random_tensors(6, 50, 4, biases=True), random_rows(50)
 
 @pytest.fixture
 def probe(monkeypatch):
-    monkeypatch.setattr(accuracy, "SLICE_ELEMENTS", 6 * 16)
+    monkeypatch.setattr(formats, "SLICE_ELEMENTS", 6 * 16)
     return Probe(Weights.named(TENSORS, "prelu", ALPHA))
 
 

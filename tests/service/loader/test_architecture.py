@@ -38,7 +38,7 @@ def test_each_of_transformers_activations_is_computed_or_refused(llama, name):
 
 def test_swish_in_a_config_makes_a_swiglu(llama):
     edit_config(llama, hidden_act="swish")
-    assert find_modules([str(llama)])[0].shapes.outline.variant == "swiglu"
+    assert find_modules([str(llama)])[0].shapes.spec.variant == "swiglu"
 
 
 def test_gelu_in_a_gemma_config_is_the_tanh_gelu(tmp_path):
@@ -66,7 +66,7 @@ def test_t5_follows_feed_forward_proj_unless_the_config_stores_what_is_derived(t
     folder = write_checkpoint(tmp_path, "t5", feed_forward_proj=projection)
     edit_config(folder, drop=("dense_act_fn", "is_gated_act"), **stored)
     blocks = find_modules([str(folder)])
-    assert {block.shapes.outline.variant for block in blocks} == {variant}
+    assert {block.shapes.spec.variant for block in blocks} == {variant}
     assert_blocks_match(blocks, load_model(folder))
 
 

@@ -67,7 +67,7 @@ def test_a_whole_file_is_preferred_to_shards_left_beside_it(sharded):
 def test_weights_keep_their_stored_dtype(tmp_path, dtype):
     tiny_model("phi3").to(dtype).save_pretrained(tmp_path)
     blocks = find_modules([str(tmp_path)])
-    assert {block.shapes.outline.dtype for block in blocks} == {dtype}
+    assert {block.shapes.up.weight.dtype for block in blocks} == {dtype}
     assert_blocks_match(blocks, load_model(tmp_path))
 
 
@@ -171,7 +171,7 @@ def test_a_missing_shard_matters_only_to_the_blocks_in_it(sharded):
     shard.unlink()
     with pytest.raises(SetupError, match=f"missing the shard '{shard.name}'"):
         find_modules([str(sharded)])
-    assert find_modules([str(sharded)], only=["*.0.mlp"])[0].load().outline.d_ff == D_FF
+    assert find_modules([str(sharded)], only=["*.0.mlp"])[0].load().spec.d_ff == D_FF
 
 
 @pytest.mark.parametrize("changes", [{"up_proj.weight_scale": torch.ones(D_FF)}, {"up_proj.weight": None}])

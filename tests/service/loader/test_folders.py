@@ -82,7 +82,7 @@ def test_only_the_shards_of_chosen_blocks_are_downloaded_and_only_on_loading(hub
     needed = {shard for tensor, shard in shards.items() if ".1.mlp." in tensor}
     (block,) = find_modules([REPO], only=["*.1.mlp"])
     assert (hub.downloaded, hub.peeked) == ({"config.json", INDEX}, needed)
-    assert block.load().outline == block.shapes.outline
+    assert block.load().spec == block.shapes.spec
     assert hub.downloaded == {"config.json", INDEX} | needed
 
 

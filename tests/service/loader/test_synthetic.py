@@ -10,9 +10,9 @@ from support.maths import EXACT, GATED_NAMES, random_rows
 
 
 def test_there_is_one_demo_module_for_each_variant():
-    outlines = [(block.name, block.load().outline) for block in demo_modules()]
-    assert [(name, each.variant) for name, each in outlines] == [(f"demo.{v}", v) for v in sorted(EXACT | GATED_NAMES)]
-    assert {(each.d_model, each.d_out, each.dtype) for _, each in outlines} == {(4, 4, torch.float32)}
+    specs = [(block.name, block.load().spec) for block in demo_modules()]
+    assert [(name, each.variant) for name, each in specs] == [(f"demo.{v}", v) for v in sorted(EXACT | GATED_NAMES)]
+    assert {(each.d_model, each.d_out, each.format) for _, each in specs} == {(4, 4, "float32")}
 
 
 def test_the_demo_weights_never_change():
@@ -25,18 +25,18 @@ def test_the_demo_weights_never_change():
 
 
 @pytest.mark.parametrize(
-    ("source", "name", "outline"),
+    ("source", "name", "spec"),
     [
         ("random:swiglu:6x10", "random.swiglu.6x10", ("swiglu", 6, 10, torch.float32)),
         ("random:GELU-new:7X1:bfloat16", "random.gelu_tanh.7x1.bfloat16", ("gelu_tanh", 7, 1, torch.bfloat16)),
         ("a=random:prelu:3×5:float16", "a.random.prelu.3x5.float16", ("prelu", 3, 5, torch.float16)),
     ],
 )
-def test_a_random_module_has_the_variant_sizes_and_dtype_asked_for(source, name, outline):
+def test_a_random_module_has_the_variant_sizes_and_dtype_asked_for(source, name, spec):
     (block,) = find_modules([source])
-    got = block.load().outline
-    assert (block.name, got) == (name, block.shapes.outline)
-    assert (got.variant, got.d_model, got.d_ff, got.dtype) == outline
+    got = block.load().spec
+    assert (block.name, got) == (name, block.shapes.spec)
+    assert (got.variant, got.d_model, got.d_ff, getattr(torch, got.format)) == spec
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])

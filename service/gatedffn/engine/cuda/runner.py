@@ -7,7 +7,7 @@ from gatedffn.codecs import Array, DType
 from gatedffn.engine.cuda.batches import bucket_for, fill, split
 from gatedffn.engine.cuda.staging import Ring, Slot
 from gatedffn_kernels.backends import Kernel
-from gatedffn_kernels.weights import Outline
+from gatedffn_kernels.spec import Spec
 
 GraphTable = dict[tuple[Slot, DType, int], torch.cuda.CUDAGraph]  # by slot, dtype and bucket
 
@@ -15,12 +15,12 @@ GraphTable = dict[tuple[Slot, DType, int], torch.cuda.CUDAGraph]  # by slot, dty
 class StagedRunner:
     """A batch replays its bucket's graph if there is one, and is launched kernel by kernel if not."""
 
-    def __init__(self, ring: Ring, kernel: Kernel, outline: Outline) -> None:
+    def __init__(self, ring: Ring, kernel: Kernel, spec: Spec) -> None:
         self.ring = ring
         self.kernel = kernel
-        self.widths = (outline.d_model, outline.d_out)
+        self.widths = (spec.d_model, spec.d_out)
         self.graphs: GraphTable = {}
-        self._d_ff = outline.d_ff
+        self._d_ff = spec.d_ff
         torch.cuda.current_stream(ring.device).synchronize()  # the weights were packed there, and slots do not wait
 
     def __call__(self, parts: list[Array], hidden: bool) -> tuple[Array, ...]:

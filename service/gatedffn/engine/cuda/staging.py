@@ -15,7 +15,7 @@ import torch
 from gatedffn.codecs import FLOAT32, Array, DType
 from gatedffn_kernels.arrays import to_tensor
 from gatedffn_kernels.backends import Kernel
-from gatedffn_kernels.weights import Outline
+from gatedffn_kernels.spec import Spec
 
 SLOT_BYTES = 64 << 20  # for a batch's rows and its answer together
 ALIGNMENT = 256
@@ -72,8 +72,8 @@ class Ring:
     def most_rows(self, dtype: DType, widths: Sequence[int]) -> int:
         return self._room // (sum(widths) * dtype.itemsize)
 
-    def holds_a_row(self, outline: Outline) -> bool:
-        return self.most_rows(FLOAT32, (outline.d_model, outline.d_out, outline.d_ff)) > 0
+    def holds_a_row(self, spec: Spec) -> bool:
+        return self.most_rows(FLOAT32, (spec.d_model, spec.d_out, spec.d_ff)) > 0
 
     @contextmanager
     def take(self) -> Iterator[Slot]:

@@ -15,7 +15,7 @@ from gatedffn.server.tensors import Call, Fields, check_metadata, read_call
 from gatedffn_kernels import UnknownNameError, Weights
 from gatedffn_kernels.activations import find_variant
 from gatedffn_kernels.arrays import to_tensor
-from gatedffn_kernels.weights import TENSOR_NAMES
+from gatedffn_kernels.spec import TENSOR_NAMES
 
 router = APIRouter(tags=["FFN"])
 
@@ -45,8 +45,8 @@ async def run_variant(
         return await _run_posted(call, variant)
     wanted = activation.gated_name if gated else activation.name
     module = _find_module(call, wanted)
-    if module.outline.variant != wanted:
-        actual = module.outline.variant
+    if module.spec.variant != wanted:
+        actual = module.spec.variant
         raise InvalidError(f"{module.name} is a {actual} module, not {wanted}; send it to /ffn/{actual} or /ffn")
     return await _run_resident(call, module)
 
@@ -93,7 +93,7 @@ async def _run_posted(call: Call[FFNOptions], variant: str) -> Answer:
         return engine.posted(weights, in_float64=wide == 8)
 
     module = await exchange.run(weight_bytes // 8, build)  # at worst a copy, which is quicker than JSON
-    o = module.outline
+    o = module.spec
     working_bytes = min(x.size // o.d_model, engine.max_rows) * (o.d_model + 3 * o.d_ff + o.d_out) * wide
     outputs = await compute_rows(exchange, module, x, hidden, call.is_binary, weight_bytes + working_bytes)
     return await call.answer(dict(zip(OUTPUTS, outputs, strict=False)), module=None)

@@ -72,7 +72,7 @@ async def delete_module(service: ReadyService, name: StoredName, request: Reques
 
 
 def _describe(service: Service, module: Module) -> ModuleInfo:
-    facts = inventory.describe(module.name, module.outline, module.nbytes)
+    facts = inventory.describe(module.name, module.spec, module.nbytes)
     return ModuleInfo(**facts, device=str(service.engine.device), backend=module.backend)
 
 

@@ -106,9 +106,9 @@ async def server_metadata(_: ReadyService) -> ServerMetadata:
 
 @router.get("/models/{model}/versions/{version}", summary="A version's metadata", responses=READ)
 async def version_metadata(service: ReadyService, model: Model, version: Version) -> ModelMetadata:
-    outline = _find(service, model, version).outline
-    x = TensorMetadata(name="x", datatype="FP32", shape=[-1, outline.d_model])
-    y = TensorMetadata(name="y", datatype="FP32", shape=[-1, outline.d_out])
+    spec = _find(service, model, version).spec
+    x = TensorMetadata(name="x", datatype="FP32", shape=[-1, spec.d_model])
+    y = TensorMetadata(name="y", datatype="FP32", shape=[-1, spec.d_out])
     return ModelMetadata(name=model, inputs=[x], outputs=[y])
 
 

@@ -25,7 +25,7 @@ def graphs(device):
 def load(graphs, tensors=TENSORS, wrap=lambda kernel: kernel):
     """A runner, and why it lacks graphs."""
     weights = Weights.named(tensors, "relu").to(graphs.ring.device)
-    runner = StagedRunner(graphs.ring, wrap(FusedFFN(weights, backend="torch").kernel), weights.outline)
+    runner = StagedRunner(graphs.ring, wrap(FusedFFN(weights, backend="torch").kernel), weights.spec)
     return runner, graphs.add(runner, Probe(weights))
 
 
@@ -183,7 +183,7 @@ def test_a_batch_that_runs_out_of_memory_leaves_its_slot_idle_and_free(graphs, f
     def exhausted(x, hidden):
         raise torch.OutOfMemoryError
 
-    failing = StagedRunner(graphs.ring, exhausted, Weights.named(TENSORS, "relu").outline)
+    failing = StagedRunner(graphs.ring, exhausted, Weights.named(TENSORS, "relu").spec)
     for _ in range(3):
         with pytest.raises(torch.OutOfMemoryError):
             check(failing, 2)
