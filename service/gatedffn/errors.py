@@ -70,6 +70,12 @@ class ConflictError(APIError):
     status, code = 409, "conflict"
 
 
+class WrongWeightsError(APIError):
+    """The module's digest is not the one that the request named."""
+
+    status, code = 412, "wrong_weights"
+
+
 class TooLargeError(APIError):
     """The body, or the memory or arithmetic that it implies, is past a limit."""
 
