@@ -11,8 +11,7 @@ from gatedffn.loader.config import Config
 from gatedffn.loader.families import Layout
 from gatedffn.loader.folders import CONFIG, Folder
 from gatedffn.loader.lazy import LazyWeights, Listing
-from gatedffn.loader.shards import find_tensors
-from gatedffn.loader.tensor_file import meta_tensor
+from gatedffn.loader.tensors import Tensors
 from gatedffn_kernels import InputError, Weights
 
 Reader = Callable[[str, int | None], Tensor]  # a tensor by name, or one expert's part of it
@@ -25,20 +24,14 @@ class Checkpoint:
                 f"{folder.label} holds a PEFT adapter, which is not applied; merge it into its model with "
                 "merge_and_unload(), and save that in a new folder"
             )
-        if CONFIG not in folder.names:
-            raise SetupError(
-                f"{folder.label} has no {CONFIG}, which says what a model's tensors compute; "
-                "for module files, give each file, or use --store"
-            )
         config = Config.read(folder.fetch(CONFIG), f"{CONFIG} of {folder.label}")
         self.folder = folder
         self.architecture = Architecture.of(config)
-        self.files = find_tensors(folder, config, filename)
-        self._checked_files: set[str] = set()
+        self.tensors = Tensors(folder, config, filename)
 
     def listing(self) -> Listing:
         groups: dict[tuple[str, Layout], set[str]] = {}
-        for tensor in self.files:
+        for tensor in self.tensors.names:
             if place := self.architecture.locate(tensor):
                 groups.setdefault(place, set()).add(tensor)
         if not groups:
@@ -119,21 +112,7 @@ class Checkpoint:
             raise SetupError(f"{self.folder.label}: the tensors of {prefix} do not fit together: {error}") from None
 
     def _meta(self, tensor: str, expert: int | None) -> Tensor:
-        filename = self.files[tensor]
-        if filename not in self.folder.names:
-            raise SetupError(f"{self.folder.label} is missing the shard {quote(filename)}; copy or download it")
-        entries = self.folder.entries(filename)
-        # transformers loads whatever a shard holds, so an FFN tensor that the index places elsewhere would count.
-        unchecked = () if filename in self._checked_files else entries
-        strays = [name for name in unchecked if self.files.get(name) != filename and self.architecture.locate(name)]
-        if strays or tensor not in entries:
-            raise SetupError(
-                f"{self.folder.label}: the index and {quote(filename)} disagree on "
-                f"{quote(strays[0] if strays else tensor, 200)}; copy or download both again"
-            )
-        self._checked_files.add(filename)
-        whole = meta_tensor(tensor, entries[tensor])
-        return whole if expert is None else whole[expert]
+        return self.tensors.meta.tensor(tensor) if expert is None else self.tensors.meta.tensor(tensor, [expert])[0]
 
     def _read(self, tensor: str, expert: int | None) -> Tensor:
-        return self.folder.open(self.files[tensor]).read(tensor, expert)
+        return self.tensors.data.tensor(tensor) if expert is None else self.tensors.data.tensor(tensor, [expert])[0]

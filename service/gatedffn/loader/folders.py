@@ -1,104 +1,61 @@
-"""Where a checkpoint's files are: in a folder, or in a repository on the hub."""
+"""The folder that holds a checkpoint's files."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import os
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from gatedffn.codecs.binary import Entry
+from torch import Tensor
+
 from gatedffn.errors import SetupError
-from gatedffn.loader.tensor_file import TensorFile
+from gatedffn.loader.stamps import wait_until_settled
+from gatedffn.loader.tensor_file import Entry, TensorFile
 
 CONFIG = "config.json"
-HUB_TIMEOUT = 10  # seconds, for the hub to list a repository or send a header
+CHECKPOINT_FILE = re.compile(r".*(\.safetensors|\.index(\..+)?\.json|config\.json)")
 
 
 class Folder:
+    revision: str | None = None  # a commit of the hub
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.label = str(path)  # for messages
-        try:
-            self.names = {each.name for each in path.iterdir() if each.exists()}
-        except OSError as error:
-            raise SetupError(f"cannot read {path}: {error.strerror}") from None
+        self.names = file_names(path)
         self._opened: dict[str, TensorFile] = {}
+
+    @classmethod
+    def settled(cls, path: Path) -> "Folder":
+        """Waits for all of the checkpoint's files at once, so that shards of two saves are never mixed."""
+        while wait_until_settled([path / name for name in file_names(path) if CHECKPOINT_FILE.fullmatch(name)]):
+            pass  # more files may have come meanwhile
+        return cls(path)
+
+    def source(self, name: str) -> str:
+        """The SOURCE that names a file or subfolder."""
+        return str(self.path / name)
+
+    def subfolders_with_models(self) -> list[str]:
+        configs = [*self.path.glob(f"*/{CONFIG}"), *self.path.glob(f"*/*/{CONFIG}")]
+        return sorted(str(each.parent.relative_to(self.path)) for each in configs)
 
     def fetch(self, name: str) -> Path:
         return self.path / name
 
-    def open(self, name: str) -> TensorFile:
+    def entries(self, name: str) -> Mapping[str, Entry]:
+        return self._open(name).entries
+
+    def read(self, name: str, tensor: str, indices: Sequence[int] | None) -> Tensor:
+        return self._open(name).read(tensor, indices)
+
+    def _open(self, name: str) -> TensorFile:
         if name not in self._opened:
             self._opened[name] = TensorFile.open(self.fetch(name))
         return self._opened[name]
 
-    def entries(self, name: str) -> Mapping[str, Entry]:
-        return self.open(name).entries
 
-
-class HubFolder(Folder):
-    """One commit of a repository: its snapshot in the hub's cache, which gains each file as it is needed.
-
-    huggingface_hub is imported where it is used, so that other sources do not wait for it.
-    """
-
-    def __init__(self, repo: str, revision: str | None) -> None:
-        import huggingface_hub as hub
-
-        self.repo = repo
-        self.label = label = f"{repo}@{revision}" if revision else repo
-        with self._explained():
-            try:
-                files = hub.model_info(repo, revision=revision, timeout=HUB_TIMEOUT).siblings or []
-            except Exception:  # offline or refused: what the cache holds will do
-                config = hub.try_to_load_from_cache(repo, CONFIG, revision=revision)
-                if not isinstance(config, str):
-                    raise
-                files, label = [], f"the cached copy of {label} (the hub is out of reach)"
-            else:
-                if not any(each.rfilename == CONFIG for each in files):
-                    raise SetupError(f"{label} has no {CONFIG} on the hub, so it is not a transformers checkpoint")
-                config = hub.hf_hub_download(repo, CONFIG, revision=revision)
-        super().__init__(Path(config).parent)
-        self.label, self.commit = label, self.path.name
-        self.names.update(each.rfilename for each in files)
-        self._headers: dict[str, dict[str, Entry]] = {}
-
-    def fetch(self, name: str) -> Path:
-        import huggingface_hub as hub
-
-        with self._explained():  # by commit, so a cached file costs no request and all files are of one version
-            return Path(hub.hf_hub_download(self.repo, name, revision=self.commit))
-
-    def entries(self, name: str) -> Mapping[str, Entry]:
-        """Of a file that is not in the cache, only the header is downloaded."""
-        import huggingface_hub as hub
-
-        if (self.path / name).exists():
-            return super().entries(name)
-        if name not in self._headers:
-            with self._explained():
-                tensors = hub.parse_safetensors_file_metadata(self.repo, name, revision=self.commit).tensors
-            self._headers[name] = {key: Entry(t.dtype, tuple(t.shape), t.data_offsets) for key, t in tensors.items()}
-        return self._headers[name]
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        from huggingface_hub import errors
-
-        try:
-            yield
-        except SetupError:
-            raise
-        except errors.GatedRepoError:
-            raise SetupError(f"{self.label} is gated: accept its terms on the hub, then set HF_TOKEN") from None
-        except errors.RevisionNotFoundError:
-            raise SetupError(f"{self.label}: the hub has no such branch, tag or commit of that model") from None
-        except errors.RepositoryNotFoundError:
-            raise SetupError(
-                f"{self.label}: there is no such file or folder here, and no such model on the hub; "
-                "check the spelling, or set HF_TOKEN if the model is private"
-            ) from None
-        except Exception as error:  # the HTTP library behind huggingface_hub, and so its errors, vary by version
-            reason = str(error).strip().partition("\n")[0] or type(error).__name__
-            raise SetupError(
-                f"{self.label}: there is no such file or folder here, and fetching it from the hub failed: {reason}"
-            ) from None
+def file_names(folder: Path) -> set[str]:
+    try:
+        return {each.name for each in folder.iterdir() if os.path.exists(each)}  # noqa: PTH110 - Path.exists may raise
+    except OSError as error:
+        raise SetupError(f"cannot read {folder}: {error.strerror}") from None

@@ -1,6 +1,5 @@
 """The metadata of a safetensors file or body, where our settings lie among the notes of other programs."""
 
-import os
 import re
 from collections.abc import Collection, Mapping
 
@@ -35,6 +34,6 @@ def _is_typo(key: str, name: str) -> bool:
     """One letter added, dropped, changed or swapped. `eta`, `betas` and `beta1` are words of their own."""
     if key[:1] != name[0] or abs(len(key) - len(name)) > 1 or re.fullmatch(rf"{name}[s\d]", key):
         return False
-    start = len(os.path.commonprefix([key, name]))
-    key, name = key[start:], name[start:]
+    while key and key[0] == name[:1]:
+        key, name = key[1:], name[1:]
     return key[1:] in (name, name[1:]) or key == name[1:] or key == name[1::-1] + name[2:]

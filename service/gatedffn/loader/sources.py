@@ -1,91 +1,158 @@
-"""From the SOURCE arguments of a command to the blocks that they name."""
+"""From the SOURCE arguments of a command to the modules that they name."""
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 from gatedffn.errors import SetupError, quote, suggest
 from gatedffn.loader.checkpoint import Checkpoint
-from gatedffn.loader.folders import CONFIG, Folder, HubFolder
-from gatedffn.loader.lazy import LazyWeights, Listing
+from gatedffn.loader.folders import CONFIG, Folder, file_names
+from gatedffn.loader.lazy import LazyMixture, LazyWeights, Listing, MissingLayerError
 from gatedffn.loader.locations import RANDOM, split_alias
 from gatedffn.loader.module_file import read_module_file
-from gatedffn.loader.synthetic import random_module
+from gatedffn.loader.stamps import wait_until_settled
+from gatedffn.loader.synthetic import list_random
 from gatedffn.loader.tensor_file import TensorFile
 from gatedffn_kernels import InputError
 from gatedffn_kernels.activations import find_variant
 from gatedffn_kernels.spec import TENSOR_NAMES
 
-HUB_ID = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*(?<!\.safetensors))(?:@(\S+))?", re.ASCII)
+WORD = r"\w[\w.-]*(?<!\.safetensors)(?<!\.json)"
+HUB_ID = re.compile(
+    rf"(?P<repo>(?:{WORD}/)?{WORD})(?P<subfolder>(?:/{WORD})*)"
+    r"(?:/(?P<file>\w[\w.-]*\.(?:safetensors|json))|/)?(?:@(?P<revision>\w[\w./+-]*))?",
+    re.ASCII,
+)
+INDEX_FILE = re.compile(r".*\.index(\..+)?\.json")
 
 
 def find_modules(sources: Sequence[str], only: Sequence[str] = (), activation: str | None = None) -> list[LazyWeights]:
-    """The blocks whose names match a glob in `only`, or all. Configs and headers are read, but no weights."""
-    chosen: Listing = {}
-    origins: dict[str, str] = {}
+    """The modules whose names match a glob in `only`, or all. Configs and headers are read, but no weights."""
+    chosen: dict[str, tuple[Callable[[], LazyWeights], str, str | None]] = {}
     names: list[str] = []
+    unmatched = dict.fromkeys(only)
+
+    def is_wanted(name: str) -> bool:
+        globs = [glob for glob in only if fnmatchcase(name, glob)]
+        for glob in globs:
+            unmatched.pop(glob, None)
+        return bool(globs) or not only
+
     for source in sources:
         prefix, location = split_alias(source)
-        listing = _list(location, activation)
+        listing, revision = _list(location, activation)
         for own_name in sorted(listing, key=_natural):
             names.append(name := prefix + own_name)
-            if only and not any(fnmatchcase(name, glob) for glob in only):
+            if (opener := _choose(name, listing[own_name], is_wanted)) is None:
                 continue
             if name in chosen:
                 raise SetupError(
-                    f"two modules are named {name}, from {origins[name]} and from {source}; "
+                    f"two modules are named {name}, from {chosen[name][1]} and from {source}; "
                     "tell them apart with ALIAS=SOURCE"
                 )
-            chosen[name], origins[name] = listing[own_name], source
-    for glob in only:
-        if names and not any(fnmatchcase(name, glob) for name in chosen):
-            raise SetupError(
-                f"--only {quote(glob)} matches no module; it must match a whole name, such as {names[0]} or {names[-1]}"
-            )
-    blocks = [replace(open_block(), name=name) for name, open_block in chosen.items()]
-    for block in blocks:
-        _check_activation(block, activation)
-    return blocks
+            chosen[name] = opener, source, revision
+    if names and unmatched:
+        raise SetupError(
+            f"--only {quote(next(iter(unmatched)))} matches no module; "
+            f"it must match a whole name, such as {names[0]} or {names[-1]}"
+        )
+
+    modules, missing = [], []
+    for name, (opener, source, revision) in chosen.items():
+        try:
+            modules.append(replace(opener(), name=name, revision=revision))
+        except MissingLayerError:
+            missing.append((source, name))
+    if missing:
+        raise _missing_layers(missing)
+    for module in modules:
+        _check_activation(module, activation)
+    return modules
 
 
-def _list(location: str, activation: str | None) -> Listing:
+def _choose(
+    name: str, listed: Callable[[], LazyWeights] | LazyMixture, is_wanted: Callable[[str], bool]
+) -> Callable[[], LazyWeights] | None:
+    """What opens the part of a module that is wanted. An expert is wanted by its own name, or by its mixture's."""
+    whole = is_wanted(name)
+    if not isinstance(listed, LazyMixture):
+        return listed if whole else None
+    ids = [each for each in range(listed.experts) if is_wanted(f"{name}.{each}") or whole]
+    return partial(listed.open, ids) if ids else None
+
+
+def _missing_layers(missing: list[tuple[str, str]]) -> SetupError:
+    source = missing[0][0]
+    names = [name for origin, name in missing if origin == source]
+    listed = ", ".join(names if len(names) <= 8 else [*names[:6], f"{len(names) - 7} more", names[-1]])
+    return SetupError(
+        f"{source} has no tensors for {listed}, which its config has; "
+        "copy or download the rest, or choose the layers that are there with --only"
+    )
+
+
+def _list(location: str, activation: str | None) -> tuple[Listing, str | None]:
+    """The modules at a location, and their commit if they are from the hub."""
     if location.startswith(RANDOM):
-        block = random_module(location)
-        return {block.name: lambda: block}
+        return list_random(location), None
     if not location:
         raise SetupError("a SOURCE is empty; give a model id, a folder, a .safetensors file or random:…")
     path = Path(os.path.expanduser(location))  # noqa: PTH111 - Path.expanduser raises on an unknown user
     if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long or may not be read
-        return Checkpoint(Folder(path)).listing()
+        return _list_checkpoint(Folder.settled(path)), None
     if os.path.lexists(path):
-        return _list_file(path, activation)
-    if match := HUB_ID.fullmatch(location):
-        return Checkpoint(HubFolder(match[1], match[2])).listing()
+        return _list_file(path, activation), None
+    if (match := HUB_ID.fullmatch(location)) and not _is_mistyped_path(match):
+        from gatedffn.loader.hub import HubFolder  # here, so that other sources do not wait for huggingface_hub
+
+        folder = HubFolder(match["repo"], match["subfolder"].lstrip("/"), match["revision"])
+        return _list_checkpoint(folder, match["file"]), folder.revision
     if "://" in location:
         raise SetupError(f"{quote(location, 200)} is a URL; give a model's id, such as google/flan-t5-small, or a path")
-    siblings = Folder(path.parent).names if os.path.isdir(path.parent) else ()  # noqa: PTH112
+    siblings = file_names(path.parent) if os.path.isdir(path.parent) else ()  # noqa: PTH112
     raise SetupError(f"there is no such file or folder as {quote(location, 200)}{suggest(path.name, siblings)}")
 
 
+def _is_mistyped_path(match: re.Match[str]) -> bool:
+    """What is more than a model's id is on the hub only if it has an owner, who is not a folder here."""
+    owner, slash, _ = match["repo"].partition("/")
+    return bool(match["subfolder"] or match["file"]) and (not slash or os.path.lexists(owner))
+
+
+def _list_checkpoint(folder: Folder, filename: str | None = None) -> Listing:
+    if CONFIG in folder.names:
+        return Checkpoint(folder, filename).listing()
+    if "adapter_config.json" in folder.names:
+        advice = "it holds a PEFT adapter, so merge that into its model with merge_and_unload(), and save the result"
+    elif subfolders := folder.subfolders_with_models():
+        advice = "give the subfolder that holds the model: " + " or ".join(map(folder.source, subfolders[:8]))
+    elif folder.revision is None:
+        advice = "for module files, give each file, or use --store"
+    else:
+        advice = "it is not a transformers checkpoint"
+    raise SetupError(f"{folder.label} has no {CONFIG}, which says what a model's tensors compute; {advice}")
+
+
 def _list_file(path: Path, activation: str | None) -> Listing:
-    if path.suffix == ".json":
+    if path.suffix != ".json":
+        wait_until_settled([path])
+        if any(name in TENSOR_NAMES for name in TensorFile.open(path).entries):
+            return {path.stem: partial(read_module_file, path, path.stem, activation)}
+    elif not INDEX_FILE.fullmatch(path.name):
         raise SetupError(f"{path} holds no weights; give its folder, {path.parent}")
-    tensors = TensorFile.open(path).entries
-    if any(name in TENSOR_NAMES for name in tensors):
-        return {path.stem: lambda: read_module_file(path, path.stem, activation)}
-    folder = Folder(path.parent)
-    if CONFIG not in folder.names:
+    if CONFIG not in file_names(path.parent):
         raise SetupError(
             f"{path} is not a module file, which holds w_up and w_down (or up_proj.weight and down_proj.weight); "
             f"if it is a model's checkpoint, put the model's {CONFIG} beside it"
         )
-    return Checkpoint(folder, path.name).listing()
+    return _list_checkpoint(Folder.settled(path.parent), path.name)
 
 
-def _check_activation(block: LazyWeights, activation: str | None) -> None:
+def _check_activation(module: LazyWeights, activation: str | None) -> None:
     """--activation supplies what a module file leaves out. It never overrides what a source says."""
     if activation is None:
         return
@@ -93,10 +160,10 @@ def _check_activation(block: LazyWeights, activation: str | None) -> None:
         function, gated = find_variant(activation)
     except InputError as error:
         raise SetupError(f"--activation: {error}") from None
-    spec = block.shapes.spec
+    spec = module.shapes.spec
     if function.name != spec.activation or (gated and not spec.gated):
         raise SetupError(
-            f"--activation is {activation}, but the source of {block.name} says that it is {spec.variant}; "
+            f"--activation is {activation}, but the source of {module.name} says that it is {spec.variant}; "
             "leave the flag out, as it is only for module files that name no activation"
         )
 

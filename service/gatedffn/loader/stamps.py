@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,13 +55,22 @@ class Watch:
         return stamp
 
 
-def wait_until_settled(path: Path) -> None:
-    watch, reported = Watch(path), False
-    while watch.settled() is None:
-        if not reported:
-            log.info("Waiting for %s to stop changing", path)
-        reported = True
+def wait_until_settled(paths: Iterable[Path]) -> bool:
+    """Returns once none of the files is changing, and says whether that took a wait."""
+    watches, waited = [Watch(path) for path in paths], False
+    while changing := [watch.path for watch in watches if _is_changing(watch)]:
+        if not waited:
+            log.info("Waiting for %s to stop changing", max(changing))
+        waited = True
         time.sleep(0.1)
+    return waited
+
+
+def _is_changing(watch: Watch) -> bool:
+    try:
+        return watch.settled() is None
+    except OSError:  # which whoever reads the file will report
+        return False
 
 
 def _has_writer(path: Path) -> bool:

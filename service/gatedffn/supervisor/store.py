@@ -14,7 +14,7 @@ from gatedffn.engine.device import Engine
 from gatedffn.engine.module import Module
 from gatedffn.errors import ConflictError, InvalidError, SetupError, StorageError, TooLargeError, quote
 from gatedffn.loader.module_file import read_module_file
-from gatedffn.loader.tensor_file import file_version
+from gatedffn.loader.stamps import Stamp
 from gatedffn.server.registry import Registry
 
 log = logging.getLogger(__name__)
@@ -83,11 +83,10 @@ class Store:
                 str(error).replace(str(draft), "the body").replace("--activation", "?activation=")
             ) from None
         _flush(draft)
-        version = file_version(draft.stat())
         with self._lock:
             draft.replace(self._path(name))
             _flush(self.folder)
-            self._serve(module, version)
+            self._serve(module, Stamp.of(self._path(name)))
         log.info("Stored %r", name)
         return module
 
@@ -110,7 +109,7 @@ class Store:
             version = None  # a file that is listed but cannot be read is damaged, not deleted
             with suppress(OSError):
                 status = path.stat()
-                version = file_version(status)
+                version = Stamp.of(path)
                 if path.name.startswith(DRAFT_PREFIX) and time.time() - status.st_mtime > ABANDONED_SECONDS:
                     path.unlink()
             if path.suffix == SUFFIX and not path.name.startswith("."):

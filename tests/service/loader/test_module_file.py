@@ -79,7 +79,7 @@ def test_the_flag_may_repeat_what_the_file_says(path, flag):
         (PLAIN, {"activation": "prelu", "alpha": "[1, 2]"}, None, "one value or 6"),
         (PLAIN | {"alpha": ALPHAS}, {"activation": "prelu", "alpha": "1"}, None, "both a tensor and in the metadata"),
         (PLAIN | {"w_up_scale": ALPHAS}, {"activation": "relu"}, None, "'w_up_scale' is not one of an FFN's tensors"),
-        (PLAIN | {"w_up": torch.ones(6, 6, dtype=torch.int8)}, {"activation": "relu"}, None, "'w_up' is 'I8'"),
+        (PLAIN | {"w_up": torch.ones(6, 6, dtype=torch.int8)}, {"activation": "relu"}, None, "w_up is int8"),
         (PLAIN, {"activation": "relu", "swiglu_limit": "10"}, None, "sets 'swiglu_limit'"),
     ],
 )

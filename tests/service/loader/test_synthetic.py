@@ -56,7 +56,7 @@ def test_a_vast_random_module_is_described_without_being_made():
     [
         ("random:swiglu", "must be random:VARIANT:D_MODELxD_FF"),
         ("random:swiglu:0x8", "must be random:"),
-        ("random:swiglu:4x8:int8", "DTYPE is one of float32, bfloat16, float16"),
+        ("random:swiglu:4x8:int3", "FORMAT is one of float32, bfloat16, float16"),
         ("random:swigul:4x8", "try swiglu"),
         ("random:softmax:4x8", "not an FFN activation"),
     ],
