@@ -1,6 +1,7 @@
 """The plain torch back end: any device, any dtype, nothing packed or compiled."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -16,16 +17,16 @@ CPU_CHUNK, GPU_CHUNK = 1 << 18, 1 << 23
 
 
 def elementwise(formula: Formula, x: Tensor, p: Tensor, factors: Sequence[Tensor]) -> Tensor:
-    wide = torch.promote_types(x.dtype, torch.float32)
-    p = p.to(x.device, wide)
-    y = torch.empty_like(x)
-    rows = max(1, (CPU_CHUNK if x.is_cpu else GPU_CHUNK) // p.numel())
-    chunks = (torch.split(each.view(-1, p.numel()), rows) for each in (y, x, *factors))
-    for y_chunk, x_chunk, *factor_chunks in zip(*chunks, strict=True):
-        value = formula(x_chunk.to(wide), p)
-        for factor in factor_chunks:
-            value = value * factor
-        y_chunk.copy_(value)
+    p = p.to(x.device, torch.promote_types(x.dtype, torch.float32))
+    return in_chunks(lambda x, *factors: reduce(torch.mul, factors, formula(x, p)), [x, *factors], p.numel())
+
+
+def in_chunks(function: Callable[..., Tensor], operands: Sequence[Tensor], channels: int) -> Tensor:
+    """An elementwise `function` of contiguous tensors, which it gets as [rows, channels] in float32 or wider."""
+    y = operands[0].new_empty(operands[0].shape)
+    wide, rows = torch.promote_types(y.dtype, torch.float32), max(1, (CPU_CHUNK if y.is_cpu else GPU_CHUNK) // channels)
+    for y_chunk, *chunks in zip(*(torch.split(each.view(-1, channels), rows) for each in (y, *operands)), strict=True):
+        y_chunk.copy_(function(*(each.to(wide) for each in chunks)))
     return y
 
 

@@ -9,12 +9,24 @@ from gatedffn_kernels import backends
 from gatedffn_kernels.arrays import FLOATS
 from gatedffn_kernels.backends import BackendChoice
 from gatedffn_kernels.errors import InputError
+from gatedffn_kernels.operators import define, is_watched
 
 FORMULA = "exp(xᵢ)/Σⱼ exp(xⱼ) along axis"
 
 
 def softmax(x: Tensor, axis: int = -1, *, backend: BackendChoice = "auto") -> Tensor:
     """−∞ masks an entry, and a lone +∞ takes all the weight. A row with no limit (all −∞, two +∞, a NaN) is NaN."""
+    y: Tensor = (_SOFTMAX if is_watched(x) else _softmax)(x, axis, backend)
+    return y
+
+
+def softmax_dx(x: Tensor, grad: Tensor, axis: int = -1, *, backend: BackendChoice = "auto") -> Tensor:
+    """y ⊙ (grad − Σ grad ⊙ y)"""
+    dx: Tensor = (_SOFTMAX_DX if is_watched(x, grad) else _softmax_dx)(x, grad, axis, backend)
+    return dx
+
+
+def _softmax(x: Tensor, axis: int, backend: BackendChoice) -> Tensor:
     check(x, axis)
     if _is_fused(backend, x):
         return _fused(axis, x)
@@ -26,12 +38,11 @@ def softmax(x: Tensor, axis: int = -1, *, backend: BackendChoice = "auto") -> Te
     return y.to(x.dtype)
 
 
-def softmax_dx(x: Tensor, grad: Tensor, axis: int = -1, *, backend: BackendChoice = "auto") -> Tensor:
-    """y ⊙ (grad − Σ grad ⊙ y)"""
+def _softmax_dx(x: Tensor, grad: Tensor, axis: int, backend: BackendChoice) -> Tensor:
     check(x, axis, grad)
     if _is_fused(backend, x, grad):
         return _fused(axis, x, grad)
-    y = softmax(x.double(), axis)
+    y, grad = _softmax(x.double(), axis, "torch"), grad.detach()
     if x.numel() == 0:
         return torch.empty_like(x)
     # A shift of grad changes nothing. This one keeps the difference from cancelling where y is nearly 1.
@@ -59,3 +70,15 @@ def _fused(axis: int, x: Tensor, grad: Tensor | None = None) -> Tensor:
     if axis in (-1, x.ndim - 1):
         return cpu.softmax(x, grad)
     return cpu.softmax(x.movedim(axis, -1), None if grad is None else grad.movedim(axis, -1)).movedim(-1, axis)
+
+
+_SOFTMAX = define(
+    "softmax(Tensor x, int axis, str backend) -> Tensor",
+    lambda *arguments: _softmax(*arguments).contiguous(),
+    lambda x, *_: x.new_empty(x.shape),
+)
+_SOFTMAX_DX = define(
+    "softmax_dx(Tensor x, Tensor grad, int axis, str backend) -> Tensor",
+    lambda *arguments: _softmax_dx(*arguments).contiguous(),
+    lambda x, *_: x.new_empty(x.shape),
+)

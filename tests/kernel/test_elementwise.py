@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from gatedffn_kernels import ACTIVATIONS, InputError, UnknownNameError, activate, gradients, reference
-from support.maths import EXACT, PARAMETERS, exact, mp, random_rows, slope
+from gatedffn_kernels.elementwise import parameter_gradient
+from support.maths import CLAMPS, EXACT, PARAMETERS, exact, expected_gated, mp, random_rows, slope
 
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 NAMES = list(EXACT)
@@ -192,3 +193,46 @@ def test_a_mistake_is_named(name, arguments, message):
 def test_an_unknown_name_offers_close_ones():
     with pytest.raises(UnknownNameError, match="try swiglu"):
         activate("swigloo", torch.ones(1))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("clamps", CLAMPS, ids=str)
+@pytest.mark.parametrize("name", ["swish", "prelu", "gelu"])
+def test_clamped_values_and_gradients_are_autograds_in_float64(name, clamps, dtype, backend, device):
+    steps = torch.tensor([-3, -2, -0.25, 0.5, 0.75, 2, 2.5], dtype=torch.float64)  # some are exactly at a limit
+    gate, up = (each.clone().requires_grad_() for each in torch.meshgrid(steps, steps, indexing="ij"))
+    grad = random_rows(7, 7).bfloat16().double()
+    parameters = {"swish": {"beta": steps[5]}, "prelu": {"alpha": steps / 4}, "gelu": {}}[name]
+    learned = [each.clone().requires_grad_() for each in parameters.values()]
+    expected = expected_gated(name, gate, up, *learned, **clamps)
+
+    operands = [each.detach().to(device, dtype) for each in (gate, up, grad)]
+    assert_elements_close(activate(name, *operands[:2], backend=backend, **parameters, **clamps), expected.detach())
+    found = gradients(name, *operands, backend=backend, **parameters, **clamps)
+    assert list(found) == ["dgate", "dup", *(f"d{each}" for each in parameters)]
+    for got, wanted in zip(found.values(), torch.autograd.grad(expected, [gate, up, *learned], grad), strict=True):
+        assert got.dtype == dtype
+        assert_elements_close(got, wanted)
+        assert (got.cpu()[wanted == 0] == 0).all()
+
+
+def test_gpt_oss_clamps_infinities_and_keeps_nan(backend, device):
+    gate, up = torch.tensor([[inf, -inf, nan, 1], [inf, -inf, 1, nan]], device=device)
+    options = {"beta": 1.702, "limit": 7, "up_offset": 1, "backend": backend}
+    most = float(EXACT["swish"](mp.mpf(7), mp.mpf(1.702)))
+    assert activate("swish", gate, up, **options).tolist() == pytest.approx([8 * most, 0, nan, nan], nan_ok=True)
+    found = gradients("swish", gate, up, **options)
+    for name in ("dgate", "dup"):
+        assert found[name].tolist() == pytest.approx([0, 0, nan, nan], nan_ok=True)
+
+
+def test_the_parameters_gradient_can_be_summed_over_slices_without_rounding():
+    x = random_rows(6, 5).bfloat16()
+    total = sum(parameter_gradient("prelu", rows, alpha=torch.ones(5)) for rows in x.split(2))
+    assert torch.equal(total, x.double().clamp(max=0).sum(dim=0))
+    assert parameter_gradient("leaky_relu", x) is None
+
+
+def test_clamps_need_a_gate():
+    with pytest.raises(InputError, match="limit was given, but it applies to gate and up"):
+        activate("silu", torch.ones(2), limit=7)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gatedffn_kernels import FusedFFN, InputError, Weights, reference
-from support.maths import EXACT, PARAMETERS, assert_rows_close, expected_ffn, random_rows, random_tensors
+from support.maths import CLAMPS, EXACT, PARAMETERS, assert_rows_close, expected_ffn, random_rows, random_tensors
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -121,6 +121,27 @@ def test_int8_weights_that_need_no_rounding_give_the_exact_answer(dtype, build, 
     assert_rows_close(build(tensors, quantize="int8")(x.to(device)), expected_ffn(tensors, "silu", x)[0])
 
 
+@pytest.mark.parametrize("clamps", CLAMPS, ids=str)
+def test_clamps_apply_to_the_sums_with_their_biases(clamps, check):
+    check(random_tensors(19, 45, 23, biases=True), 3 * random_rows(5, 19), "swish", beta=1.702, **clamps)
+
+
+@pytest.mark.parametrize("role", ["w_gate", "w_up"])
+def test_a_sum_that_overflows_is_never_hidden_by_a_clamp(role, build, device):
+    tensors = {"w_gate": torch.full((5, 1), 1e-38), "w_up": torch.full((5, 1), 1e-38), "w_down": torch.ones(1, 1)}
+    tensors[role], x = torch.tensor([[1.0], [1], [-1], [-1], [-1]]), torch.full((1, 5), 3e38)
+    y = build(tensors, limit=7.0)(x.to(device)).item()
+    assert not -inf < y < inf or y == pytest.approx(expected_ffn(tensors, "silu", x, limit=7.0)[0].item())
+
+
+@pytest.mark.parametrize("again", ["int8", "int4"])
+def test_weights_that_are_quantised_already_stay_as_they_are(again, backend, device):
+    tensors, x = random_tensors(64, 96), random_rows(3, 64)
+    ffn = FusedFFN(Weights.named(tensors, "swiglu").to(device).quantized(), quantize=again, backend=backend)
+    assert ffn.spec.format == "int8"
+    assert_rows_close(ffn(x.to(device)), expected_ffn(tensors, "silu", x)[0], 0.02)
+
+
 def test_weights_take_their_stored_size_and_int8_halves_it(build):
     tensors = random_tensors(256, 512, dtype=torch.bfloat16)
     stored = sum(each.nbytes for each in tensors.values())
@@ -173,6 +194,8 @@ def test_a_cast_leaves_the_weights_unrounded_and_a_move_is_refused():
         ({"b_up": torch.ones(4)}, r"b_up has shape \[4\], but w_up needs \[8\]"),
         ({"up_proj.weight": torch.ones(8, 4)}, "two names for one tensor"),
         ({"w_up": torch.ones(4, 8, dtype=torch.int8)}, "w_up is int8"),
+        ({"w_up": [[1.0]]}, "w_up is a list"),
+        ({"quantize": "fp8"}, "must be 'int8', 'int4' or None"),
         ({"w_out": torch.ones(1)}, "'w_out' is not one of an FFN's tensors"),
     ],
 )

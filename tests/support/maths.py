@@ -4,7 +4,8 @@ import mpmath
 import torch
 import torch.nn.functional as F
 
-ROW_ERROR = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+from gatedffn_kernels.tolerances import tolerance
+
 GATED_NAMES = {"glu": "sigmoid", "reglu": "relu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "swiglu": "silu"}
 
 mp = mpmath.mp.clone()
@@ -44,6 +45,7 @@ FLOAT64 = {
 }
 
 PARAMETERS = {"leaky_relu": {"alpha": 0.2}, "prelu": {"alpha": 0.25}, "swish": {"beta": 1.702}}
+CLAMPS = [{"limit": 2.0}, {"limit": 2.0, "up_offset": 1.0}, {"limit": 0.75, "clamp": "activation"}, {"up_offset": -0.5}]
 
 
 def slope(function, at):
@@ -63,16 +65,16 @@ def exact(name, xs, p=0.0, derivative=False):
     return torch.tensor(values, dtype=torch.float64).reshape(xs.shape)
 
 
-def random_tensors(d_model, d_ff, d_out=None, *, gated=True, biases=False, dtype=torch.float32, seed=0):
-    generator = torch.Generator().manual_seed(seed)
+def random_tensors(d_model, d_ff, d_out=None, *, gated=True, biases=False, dtype=torch.float32, seed=0, experts=None):
+    generator, first = torch.Generator().manual_seed(seed), [experts] if experts else []
     shapes = {"gate": (d_model, d_ff), "up": (d_model, d_ff), "down": (d_ff, d_out or d_model)}
     tensors = {}
     for role, (d_in, width) in shapes.items():
         if role == "gate" and not gated:
             continue
-        tensors[f"w_{role}"] = (torch.randn(d_in, width, generator=generator) / d_in**0.5).to(dtype)
+        tensors[f"w_{role}"] = (torch.randn(*first, d_in, width, generator=generator) / d_in**0.5).to(dtype)
         if biases:
-            tensors[f"b_{role}"] = torch.randn(width, generator=generator).to(dtype)
+            tensors[f"b_{role}"] = torch.randn(*first, width, generator=generator).to(dtype)
     return tensors
 
 
@@ -80,21 +82,49 @@ def random_rows(*shape, dtype=torch.float32, seed=1):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
 
 
-def expected_ffn(tensors, activation, x, alpha=None, beta=None):
+def random_routes(rows, experts, k, seed=2):
+    """Distinct ids and positive weights, [rows, k] each."""
+    weights, ids = torch.rand(rows, experts, generator=torch.Generator().manual_seed(seed)).topk(k)
+    return ids, weights
+
+
+def expected_gated(activation, gate, up, p=None, limit=None, clamp="gate", up_offset=0):
+    f = FLOAT64[GATED_NAMES.get(activation, activation)]
+    if limit is None:
+        return f(gate, p) * (up + up_offset)
+    activated = f(gate.clamp(max=limit), p) if clamp == "gate" else f(gate, p).clamp(max=limit)
+    return activated * (up.clamp(-limit, limit) + up_offset)
+
+
+def expected_ffn(tensors, activation, x, alpha=None, beta=None, **clamps):
     """y and hidden in float64, for tensors named w_gate, b_gate and so on."""
     t = {name: tensor.double().cpu() for name, tensor in tensors.items()}
-    f = FLOAT64[GATED_NAMES.get(activation, activation)]
     p = next((each for each in (alpha, beta) if each is not None), {"leaky_relu": 0.01, "swish": 1.0}.get(activation))
     x = x.double().cpu()
     up = x @ t["w_up"] + t.get("b_up", 0)
-    hidden = f(x @ t["w_gate"] + t.get("b_gate", 0), p) * up if "w_gate" in t else f(up, p)
+    if "w_gate" in t:
+        hidden = expected_gated(activation, x @ t["w_gate"] + t.get("b_gate", 0), up, p, **clamps)
+    else:
+        hidden = FLOAT64[activation](up, p)
     return hidden @ t["w_down"] + t.get("b_down", 0), hidden
 
 
-def assert_rows_close(got, expected, bound=None):
-    """Every row is within the promised error for `got`'s dtype. GPUs are promised 1e-4 in float32."""
+def expected_experts(tensors, activation, x, ids, weights, *, routing_on_input=False, **options):
+    """y in float64, for stacked tensors. Every expert runs on every row, and the ids pick among the results."""
+    x, ids, weights = x.double().cpu(), ids.cpu(), weights.double().cpu()
+    y = x.new_zeros(*x.shape[:-1], tensors["w_down"].shape[-1])
+    for expert in range(len(tensors["w_down"])):
+        one = {name: tensor[expert] for name, tensor in tensors.items()}
+        for picked, weight in zip((ids == expert).split(1, dim=-1), weights.split(1, dim=-1), strict=True):
+            before, after = (weight, 1) if routing_on_input else (1, weight)
+            y += torch.where(picked, after * expected_ffn(one, activation, before * x, **options)[0], 0)
+    return y
+
+
+def assert_rows_close(got, expected, bound=None, *, device=None):
+    """Every row is within the error promised for `got`'s dtype on the `device` that computed it, by default its own."""
     if bound is None:
-        bound = 1e-4 if got.dtype == torch.float32 and torch.cuda.is_available() else ROW_ERROR[got.dtype]
+        bound = tolerance(got.dtype, device or got.device)
     assert got.shape == expected.shape
     error, size = (got.double().cpu() - expected).norm(dim=-1), expected.norm(dim=-1)
     assert (error <= bound * size).all(), f"the worst row is off by {(error / size).max():.2e}, past {bound}"
