@@ -18,6 +18,7 @@ BackendName = Literal["triton", "cpu", "torch"]
 BackendChoice = Literal["auto", "triton", "cpu", "torch"]
 
 PACKAGES = {"triton": "gpu", "cpu": "cpu", "torch": "eager"}
+CPU = torch.device("cpu")
 OLDEST_GPU = (8, 0)  # the first compute capability with bfloat16 tensor cores
 
 
@@ -66,6 +67,8 @@ class Backend(Protocol):
 
 def choose(choice: BackendChoice, device: torch.device, dtype: torch.dtype = torch.float32) -> BackendName:
     """The fused kernels accumulate in float32, so float64 is torch's whatever was asked for."""
+    if device == CPU and choice in ("auto", "cpu") and dtype != torch.float64:
+        return "cpu"  # the usual case first, since even `device.type` takes as long as 10³ elements
     if choice != "auto" and choice not in PACKAGES:
         raise InputError(f"backend is {choice!r}, but must be auto, {', '.join(PACKAGES)}")
     if choice == "torch" or dtype == torch.float64:

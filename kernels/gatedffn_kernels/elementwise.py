@@ -202,9 +202,12 @@ def _apply(formula: Formula, x: Tensor, p: Tensor, factors: Sequence[Tensor | No
 
 def _alike(tensors: Sequence[Tensor | None]) -> list[Tensor]:
     """Those that are present: contiguous, detached and in one dtype."""
-    present = [each for each in tensors if each is not None]
-    dtype = reduce(torch.promote_types, {each.dtype for each in present})
-    return [_as(dtype, each.detach() if each.requires_grad else each).contiguous() for each in present]
+    present = [each.detach() if each.requires_grad else each for each in tensors if each is not None]
+    for each in present[1:]:
+        if each.dtype != present[0].dtype:
+            dtype = reduce(torch.promote_types, (other.dtype for other in present))
+            return [other.to(dtype).contiguous() for other in present]
+    return list(map(Tensor.contiguous, present))
 
 
 def _as(dtype: torch.dtype, tensor: Tensor) -> Tensor:

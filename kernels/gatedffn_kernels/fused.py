@@ -9,6 +9,7 @@ from torch import Tensor
 from gatedffn_kernels import backends
 from gatedffn_kernels.backends import BackendChoice, ExpertsKernel, Kernel
 from gatedffn_kernels.errors import InputError
+from gatedffn_kernels.inference import forward_only
 from gatedffn_kernels.operators import define, handle_for, is_watched, target_of
 from gatedffn_kernels.packed import Packed, PackedExperts, PackedFFN
 from gatedffn_kernels.spec import QUANTIZE, ClampMode, Clamps, Quantize
@@ -87,9 +88,11 @@ class FusedFFN(_Fused[PackedFFN]):
 
     def forward(self, x: Tensor) -> Tensor:
         """x [..., d_model] → y [..., d_out], in x's dtype."""
-        if is_watched(x) or (x.requires_grad and torch.is_grad_enabled()):
+        if is_watched(x):
             y: Tensor = _FFN(x, self._handle, self.spec.d_out)
             return y
+        if x.requires_grad and torch.is_grad_enabled():
+            return forward_only(self.forward, x, "FusedFFN")
         return self._packed.run(x, False)[0]
 
     def with_hidden(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -119,10 +122,13 @@ class FusedExperts(_Fused[PackedExperts]):
         An id of −1 is skipped. Any other id that is not held raises an error. On a GPU, where a check would have to
         wait for the device, its row is NaN instead.
         """
-        needs_grad = (x.requires_grad or expert_weights.requires_grad) and torch.is_grad_enabled()
-        if is_watched(x, expert_ids, expert_weights) or needs_grad:
+        if is_watched(x, expert_ids, expert_weights):
             y: Tensor = _EXPERTS(x, expert_ids, expert_weights, self._handle, self.spec.d_out)
             return y
+        if (x.requires_grad or expert_weights.requires_grad) and torch.is_grad_enabled():
+            return forward_only(
+                lambda x: self.forward(x, expert_ids, expert_weights), x, "FusedExperts", expert_weights
+            )
         return self._packed.run(x, expert_ids, expert_weights)
 
 

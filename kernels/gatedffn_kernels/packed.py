@@ -18,7 +18,7 @@ class Packed:
         self.spec, self.device, self.backend = weights.spec, weights.device, backend
 
     def _check_rows(self, x: Tensor) -> None:
-        if x.shape[-1:] != (self.spec.d_model,):
+        if x.ndim == 0 or x.shape[-1] != self.spec.d_model:
             raise InputError(f"x has shape {list(x.shape)}, but its last axis must be d_model = {self.spec.d_model}")
         if x.device != self.device:
             raise InputError(f"x is on {x.device}, but the weights are on {self.device}")
@@ -60,7 +60,7 @@ class PackedExperts(Packed):
             return x.new_zeros(*x.shape[:-1], self.spec.d_out)
         ids = expert_ids.reshape(-1, expert_ids.shape[-1]).long()
         slots = self._slots.take(ids.clamp(-2, self._past_ids))
-        weights = expert_weights.reshape(ids.shape).float()
+        weights = expert_weights.detach().reshape(ids.shape).float()
         if not x.is_cpu:
             not_held = slots == NOT_HELD
             slots, weights = slots.masked_fill(not_held, 0), weights.masked_fill(not_held, torch.nan)

@@ -115,7 +115,8 @@ def expected_experts(tensors, activation, x, ids, weights, *, routing_on_input=F
     y = x.new_zeros(*x.shape[:-1], tensors["w_down"].shape[-1])
     for expert in range(len(tensors["w_down"])):
         one = {name: tensor[expert] for name, tensor in tensors.items()}
-        for picked, weight in zip((ids == expert).split(1, dim=-1), weights.split(1, dim=-1), strict=True):
+        for j in range(ids.shape[-1]):
+            picked, weight = ids[..., j, None] == expert, weights[..., j, None]
             before, after = (weight, 1) if routing_on_input else (1, weight)
             y += torch.where(picked, after * expected_ffn(one, activation, before * x, **options)[0], 0)
     return y
