@@ -1,16 +1,20 @@
-"""numba's options, and a cache on disk that cannot go stale."""
+"""numba's options, the ways into and between compiled code, and a cache on disk that cannot go stale."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from hashlib import sha256
 from pathlib import Path
 from types import FunctionType
 from typing import Any, TypeVar, cast, get_type_hints
 
 import numba
+from llvmlite import ir
 from numba import extending
+from numba.core import cgutils
 
-from gatedffn_kernels import activations, formulas
+from gatedffn_kernels import activations, formats, formulas
+from gatedffn_kernels.cpu.instructions import I64, POINTER
 from gatedffn_kernels.cpu.machine import FEATURES
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -34,7 +38,62 @@ def record_type(record: type[Any]) -> Any:
     return numba.types.BaseTuple.from_types(fields, record)
 
 
-def compile_entry(function: Callable[..., None], *arguments: Any) -> Callable[..., None]:
+def flatten(record: tuple[Any, ...]) -> list[int]:
+    """Its integers, as `reader` finds them in memory."""
+    return [value for each in record for value in (flatten(each) if isinstance(each, tuple) else (each,))]
+
+
+def reader(record: type[Any]) -> Callable[[int], Any]:
+    """For compiled code: the record at an address. numba takes far longer to convert a record that is an argument."""
+    kind = record_type(record)
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> ir.Value:
+        return builder.load(builder.inttoptr(arguments[0], POINTER), typ=context.get_value_type(kind))
+
+    return intrinsic(lambda typer, address: (kind(numba.int64), emit))
+
+
+def routine(module: ir.Module, pointers: int, integers: int) -> tuple[ir.IRBuilder, list[ir.Value], list[ir.Value]]:
+    """Starts a function for `invoke` to call. Gives its builder and its two kinds of argument."""
+    kind = ir.FunctionType(ir.VoidType(), [I64] * (pointers + integers))
+    function = ir.Function(module, kind, module.get_unique_name("routine"))
+    function.linkage = "internal"
+    builder = ir.IRBuilder(function.append_basic_block())
+    return builder, [builder.inttoptr(each, POINTER) for each in function.args[:pointers]], function.args[pointers:]
+
+
+def compile_routines(name: str, definers: Sequence[Callable[[ir.Module], ir.Function]]) -> tuple[int, ...]:
+    """The addresses of the routines that `definers` emit. `name` must tell them from all others, in the cache.
+
+    Calling them by address lets the loops be compiled once, and a weight format only when it is served.
+    """
+    kind = numba.types.UniTuple(numba.int64, len(definers))
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> ir.Value:
+        return context.make_tuple(builder, kind, [builder.ptrtoint(each(builder.module), I64) for each in definers])
+
+    named = FunctionType(_addresses.__code__, {**globals(), "_define": intrinsic(lambda typer: (kind(), emit))}, name)
+    return cast(tuple[int, ...], compile_entry(named)())
+
+
+def _addresses() -> Any:
+    return _define()  # type: ignore[name-defined]  # noqa: F821
+
+
+@intrinsic
+def invoke(typer: Any, *kinds: Any) -> tuple[Any, Any]:
+    """Calls the routine at the first argument with the rest."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> None:
+        address, *values = cgutils.unpack_tuple(builder, arguments[0])
+        builder.call(
+            builder.inttoptr(address, ir.FunctionType(ir.VoidType(), [I64] * len(values)).as_pointer()), values
+        )
+
+    return numba.none(numba.types.StarArgTuple.from_types([numba.int64] * len(kinds))), emit
+
+
+def compile_entry(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
     """`function` for these numba types alone, called with no dispatch, so that no call can compile anything.
 
     numba checks a cached function against its own file only, and processes that add different entries to one index can
@@ -47,11 +106,15 @@ def compile_entry(function: Callable[..., None], *arguments: Any) -> Callable[..
         dispatcher.enable_caching()
     with suppress(OSError):  # the cache's disk is full; the next line then finds the code in memory
         dispatcher.compile(arguments)
-    return cast(Callable[..., None], dispatcher.compile(arguments))
+    return cast(Callable[..., Any], dispatcher.compile(arguments))
 
 
+@cache
 def _digest() -> str:
-    sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(activations.__file__), Path(formulas.__file__)]
+    sources = [
+        *sorted(Path(__file__).parent.glob("*.py")),
+        *(Path(each.__file__) for each in (activations, formats, formulas)),
+    ]
     target = numba.core.registry.cpu_target.target_context.codegen().magic_tuple()
     text = repr(([path.read_bytes() for path in sources], target, FEATURES, numba.__version__))
     return sha256(text.encode()).hexdigest()[:16]

@@ -5,13 +5,13 @@ from functools import partial
 import torch
 from llvmlite import ir
 
-from gatedffn_kernels.cpu.instructions import BF16, F32, I1, I8, I16, I32, call, constant, switch
+from gatedffn_kernels.cpu.instructions import BF16, F32, I1, I16, I32, call, constant, switch
 from gatedffn_kernels.cpu.machine import BFLOAT16_DOT, FLOAT16_CONVERSIONS
 
-DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int8)  # compiled code knows a dtype by its place here
-FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # compiled code knows a dtype by its place here
+FLOAT32, FLOAT16, BFLOAT16 = range(3)
 SIZES = tuple(each.itemsize for each in DTYPES)
-ELEMENTS = (F32, I16, I16, I8)
+ELEMENTS = (F32, I16, I16)
 
 EXPONENT_GAP = 127 - 15  # between the biases of float32 and float16
 SUBNORMAL = 1 << 4 | 1 << 7  # LLVM's classes, negative and positive
@@ -22,8 +22,6 @@ def widened(builder: ir.IRBuilder, stored: ir.Value, dtype: int) -> ir.Value:
     floats, words, halves = (ir.VectorType(each, stored.type.count) for each in (F32, I32, ir.HalfType()))
     if dtype == FLOAT32:
         return stored
-    if dtype == INT8:
-        return builder.sitofp(stored, floats)
     if dtype == FLOAT16 and FLOAT16_CONVERSIONS:
         return builder.fpext(builder.bitcast(stored, halves), floats)
     bits = builder.shl(builder.zext(stored, words), constant(words, 16))

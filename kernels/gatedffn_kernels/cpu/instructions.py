@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from llvmlite import ir
 from numba.core import cgutils
 
-from gatedffn_kernels.cpu.machine import LINE
+from gatedffn_kernels.cpu.machine import INTEGER_BYTES, LINE
 
 
 class _BFloat16(ir.Type):  # type: ignore[misc]
@@ -70,6 +70,23 @@ def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: Ite
 def broadcast(builder: ir.IRBuilder, value: ir.Value, count: int) -> ir.Value:
     single = builder.insert_element(ir.VectorType(value.type, 1)(None), value, I32(0))
     return shuffle(builder, single, single, [0] * count)
+
+
+def by_registers(builder: ir.IRBuilder, name: str, element: ir.IntType, *operands: ir.Value) -> ir.Value:
+    """Emits an x86 integer instruction that gives a vector of `element`, on each half if it is too narrow for all."""
+    kind, count = operands[0].type, operands[0].type.count
+    if count * kind.element.width == 8 * INTEGER_BYTES:
+        return call(builder, name, ir.VectorType(element, 8 * INTEGER_BYTES // element.width), *operands)
+    low, high = (
+        by_registers(builder, name, element, *(shuffle(builder, each, each, lanes) for each in operands))
+        for lanes in (range(count // 2), range(count // 2, count))
+    )
+    return shuffle(builder, low, high, range(2 * low.type.count))
+
+
+def opaque(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+    """Emits the same pointer, but so that LLVM cannot tell and has to read the memory again."""
+    return builder.asm(ir.FunctionType(POINTER, [POINTER]), "", "=r,0", [pointer], side_effect=True)
 
 
 def prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:

@@ -11,14 +11,15 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from torch import Tensor
 
 from gatedffn_kernels.arrays import Array
 from gatedffn_kernels.cpu.compiler import inlined, intrinsic
 from gatedffn_kernels.cpu.dtypes import BFLOAT16, ELEMENTS, FLOAT16, FLOAT32, SIZES, rounded, widened
-from gatedffn_kernels.cpu.instructions import I32, I64, POINTER, call, offset, reserve, switch
+from gatedffn_kernels.cpu.instructions import I8, I16, I32, I64, POINTER, call, constant, offset, reserve, switch
 from gatedffn_kernels.cpu.machine import LINE, PANEL
-from gatedffn_kernels.cpu.vectors import VECTOR, first_lanes
+from gatedffn_kernels.cpu.vectors import FLOATS, VECTOR, WORDS, first_lanes
 
 FRESH = 1 << 25  # bytes; glibc reuses smaller blocks, but maps new pages for each one as large as this
 
@@ -65,12 +66,64 @@ def store(matrix: Matrix, row: int, column: int, vector: Any) -> None:
     _store(matrix.address + row * matrix.stride, column, matrix.columns - column, matrix.dtype, vector)
 
 
-@intrinsic
-def load_float64(typer: Any, address: Any) -> tuple[Any, Any]:
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> ir.Value:
-        return builder.load(builder.inttoptr(arguments[0], POINTER), typ=ir.DoubleType())
+def _scalar_reader(stored: Any, result: Any) -> Callable[[int, int], Any]:
+    """`read(address, index)` for compiled code."""
 
-    return types.float64(types.int64), emit
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> ir.Value:
+        at = offset(builder, builder.inttoptr(arguments[0], POINTER), arguments[1], stored.bitwidth // 8)
+        return context.cast(builder, builder.load(at, typ=context.get_value_type(stored), align=1), stored, result)
+
+    return intrinsic(lambda typer, address, index: (result(types.int64, types.int64), emit))
+
+
+def _scalar_writer(stored: Any) -> Callable[[int, int, Any], None]:
+    """`write(address, index, value)` for compiled code."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> None:
+        at = offset(builder, builder.inttoptr(arguments[0], POINTER), arguments[1], stored.bitwidth // 8)
+        builder.store(arguments[2], at, align=1)
+
+    return intrinsic(lambda typer, address, index, value: (types.none(types.int64, types.int64, stored), emit))
+
+
+read_int32, read_int64 = (_scalar_reader(each, types.int64) for each in (types.int32, types.int64))
+read_float32, read_float64 = (_scalar_reader(each, each) for each in (types.float32, types.float64))
+write_int32, write_float32 = map(_scalar_writer, (types.int32, types.float32))
+
+
+@intrinsic
+def store_int16(typer: Any, address: Any, vector: Any) -> tuple[Any, Any]:
+    """The nearest integers to all PANEL values, which must fit."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> None:
+        low_bits = builder.fadd(arguments[1], constant(FLOATS, 1.5 * 2**23), flags=("contract",))
+        shorts = builder.trunc(builder.bitcast(low_bits, WORDS), ir.VectorType(I16, PANEL))
+        builder.store(shorts, builder.inttoptr(arguments[0], POINTER), align=1)
+
+    return types.none(types.int64, VECTOR), emit
+
+
+@intrinsic
+def copy_element(typer: Any, size: Any, source: Any, target: Any) -> tuple[Any, Any]:
+    """Of 1, 2 or 4 bytes."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> None:
+        source, target = (builder.inttoptr(each, POINTER) for each in arguments[1:])
+
+        def copy(kind: ir.IntType) -> None:
+            builder.store(builder.load(source, typ=kind, align=1), target, align=1)
+
+        switch(builder, builder.lshr(arguments[0], I64(1)), [partial(copy, each) for each in (I8, I16, I32)])
+
+    return types.none(*[types.int64] * 3), emit
+
+
+@intrinsic
+def clear(typer: Any, address: Any, nbytes: Any) -> tuple[Any, Any]:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> None:
+        cgutils.memset(builder, builder.inttoptr(arguments[0], I8.as_pointer()), arguments[1], 0)
+
+    return types.none(types.int64, types.int64), emit
 
 
 @intrinsic

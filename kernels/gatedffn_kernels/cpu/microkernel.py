@@ -1,138 +1,191 @@
 """One tile of a matrix product: up to TILE_ROWS rows of x by one panel of weights, summed in registers.
 
-A step takes two rows k and k + 1 of the panel. It widens each to float32 in registers, which is exact, and adds its
-product with x[row, k] to every row's sums. A sum's terms come in the same order whatever the tile's height.
+A tile decodes the weights in registers, exactly. It sums each group of inputs from zero, and then adds that sum, times
+the group's scale, to the sums in memory. Where many rows share a quantised block, `expand` decodes the block once into
+the L1 cache instead. A sum has the same terms in the same order either way, and whatever the tile's height.
 """
 
 from collections.abc import Iterator, Sequence
-from functools import partial
-from itertools import chain, product
-from typing import Any
+from contextlib import contextmanager
+from functools import cache, partial
 
+import numpy as np
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
 
-from gatedffn_kernels.cpu.compiler import intrinsic
-from gatedffn_kernels.cpu.dtypes import BFLOAT16, DTYPES, ELEMENTS, SIZES, widened
-from gatedffn_kernels.cpu.instructions import (
-    BF16,
-    F32,
-    I32,
-    I64,
-    POINTER,
-    broadcast,
-    call,
-    constant,
-    offset,
-    prefetch,
-    switch,
-)
-from gatedffn_kernels.cpu.machine import BFLOAT16_DOT, LANES, LINE, PANEL, TILE_REGISTERS, TILE_ROWS
+from gatedffn_kernels.arrays import Array
+from gatedffn_kernels.cpu.codes import REGISTER, SHORTS, WORDS, Code, Format, Method
+from gatedffn_kernels.cpu.compiler import compile_routines, routine
+from gatedffn_kernels.cpu.instructions import BF16, F32, I32, I64, broadcast, by_registers, call, offset, prefetch
+from gatedffn_kernels.cpu.machine import INTEGER_BYTES, LANES, LINE, PAIRS_PANELS, PANEL, TILE_ROWS
 
-# A method is the dtype of the weights, with x in float32; or this, with both in bfloat16.
-DOT = len(DTYPES)
-METHODS = range(DOT + BFLOAT16_DOT)
-SHAPES = ((1, 2), *((rows, 1) for rows in range(1, TILE_ROWS + 1)))  # rows and panels
+PAIRED = 0  # in a table of tiles by their rows, the one that takes one row by two panels
+DECODING_ROWS = 4  # a taller tile has no registers left for decoding
+FLOAT_STEP, QUANTIZED_STEP = 2, 16  # depths and groups are multiples of this many inputs
+X_SCALE_BYTES = 4  # before each group of int16 x
+SCALES_AHEAD = 1024  # bytes
 
-REGISTER, PAIRS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
-DOT_OPERAND = ir.VectorType(BF16, 2 * LANES)
+COLUMNS = range(0, PANEL, LANES)  # where each of a panel's registers starts
 
 
-@intrinsic
-def multiply_tile(
-    typer: Any,
-    method: Any,
-    rows: Any,
-    x: Any,
-    x_stride: Any,
-    weights: Any,
-    apart: Any,
-    depth: Any,
-    sums: Any,
-    accumulate: Any,
-    ahead: Any,
-    tiles: Any,
-) -> tuple[Any, Any]:
-    """sums [rows, PANEL] = x [rows, depth]·weights [depth, PANEL], added to what they held if `accumulate`.
+@cache
+def tiles(format: Format, method: Method) -> Array:
+    """The addresses of `_define_tile`'s routines, by their rows."""
+    most = TILE_ROWS if format.code.is_float else DECODING_ROWS
+    shapes = [(1, 1 + PAIRS_PANELS), *((rows, 1) for rows in range(1, most + 1))]
+    definers = [partial(_define_tile, format, method, *shape) for shape in shapes]
+    return np.array(compile_routines(f"tiles_{format.name}_{method.name}", definers), np.int64)
 
-    A lone row may take a second panel, `apart` bytes after the first, for sums [2, PANEL].
-    Meanwhile it prefetches from `ahead` on: its share of a block of that size, which so many `tiles` fetch together.
+
+@cache
+def expander(format: Format, method: Method) -> int:
+    """The address of `_define_expand`'s routine."""
+    return compile_routines(f"expand_{format.name}_{method.name}", [partial(_define_expand, format, method)])[0]
+
+
+def _define_tile(format: Format, method: Method, rows: int, panels: int, module: ir.Module) -> ir.Function:
+    """sums [rows, PANEL] += x [rows, depth]·panel [depth, PANEL]; or, for one row and two panels, sums [2, PANEL].
+
+    Meanwhile it prefetches, at an even pace, the `span` bytes that start `ahead` bytes after each panel's codes.
     """
+    builder, pointers, (x_stride, depth, group, ahead, span) = routine(module, pointers=6, integers=5)
+    x, sums, *starts = pointers
+    code, x_bytes = format.code(builder), 4 if method == Method.FMA else 2
+    step = FLOAT_STEP if code.is_float else QUANTIZED_STEP if rows <= 2 else 32 // code.bits
+    lines = max(1, step * format.input_bytes // LINE)
+    pace = builder.udiv(builder.add(builder.mul(span, I64(step)), builder.sub(depth, I64(1))), depth)
+    pace = builder.udiv(builder.add(pace, I64(lines - 1)), I64(lines))  # bytes between prefetches
 
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> None:
-        method, rows, *rest = arguments
+    x_at = _Cursor(builder, x)
+    codes, scales = ([_Cursor(builder, each) for each in starts[part : 2 * panels : 2]] for part in (0, 1))
+    fetches = [_Cursor(builder, offset(builder, each, ahead)) for each in starts[0 : 2 * panels : 2]]
+    kind = WORDS if method == Method.INT16 else REGISTER
+    totals = [[[cgutils.alloca_once(builder, kind) for _ in COLUMNS] for _ in range(rows)] for _ in range(panels)]
 
-        def run(method: int, shape: tuple[int, int]) -> None:
-            builder.call(_define_tile(builder.module, method, *shape), rest)
+    def load_x(at: ir.Value, row: int, index: int) -> ir.Value:
+        value = builder.load(offset(builder, offset(builder, at, row, x_stride), index, 4), typ=F32, align=2)
+        return broadcast(builder, value, LANES)
 
-        shape = builder.select(builder.icmp_signed("!=", rest[3], I64(0)), I64(0), rows)
-        index = builder.add(builder.mul(method, I64(len(SHAPES))), shape)
-        switch(builder, index, [partial(run, *each) for each in product(METHODS, SHAPES)])
+    with _groups(builder, depth, group) as length:
+        x_scale_at = x_at.take(X_SCALE_BYTES) if method == Method.INT16 else None
+        scales_at = [_take_scales(builder, format, each) for each in scales]
+        zeros = [[format.load_zero(builder, at, column) for column in COLUMNS] for at in scales_at]
+        for total in (total for panel in totals for row in panel for total in row):
+            builder.store(kind(None), total)
 
-    return types.none(*[types.int64] * 11), emit
+        with _steps(builder, length, step):
+            at = x_at.take(step * x_bytes)
+            for panel in range(panels):
+                for _ in range(lines):
+                    prefetch(builder, fetches[panel].take(pace))
+                decoded = _decode(code, method, codes[panel].take(step * format.input_bytes), step, zeros[panel])
+                for index, weights in enumerate(decoded):
+                    for row in range(rows):
+                        value = load_x(at, row, index)
+                        for total, weight in zip(totals[panel][row], weights, strict=True):
+                            builder.store(_multiply_add(builder, method, value, weight, builder.load(total)), total)
 
-
-def _define_tile(module: ir.Module, method: int, rows: int, panels: int) -> ir.Function:
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 9), f"tile_{method}_{rows}_{panels}")
-    function.linkage = "internal"
-    function.attributes.add("noinline")  # so that each has the registers to itself
-    builder = ir.IRBuilder(function.append_basic_block())
-    x, x_stride, weights, apart, depth, sums, accumulate, ahead, tiles = function.args
-    x, weights, sums, ahead = (builder.inttoptr(each, POINTER) for each in (x, weights, sums, ahead))
-    step_bytes = 2 * PANEL * SIZES[BFLOAT16 if method == DOT else method]
-    lines = max(1, step_bytes // LINE)
-    pace = builder.add(builder.udiv(I64(step_bytes // lines - 1), tiles), I64(1))  # bytes between prefetches
-    x_rows = [offset(builder, x, row, x_stride) for row in range(rows)]
-    zero = partial(cgutils.alloca_once_value, builder, constant(REGISTER, 0))
-    tile = [[zero() for _ in range(TILE_REGISTERS)] for _ in range(panels * rows)]
-
-    with cgutils.for_range(builder, builder.lshr(depth, I64(1))) as step:
         for panel in range(panels):
-            fetch_at = offset(builder, offset(builder, ahead, panel, apart), step.index, builder.mul(pace, I64(lines)))
-            for line in range(lines):
-                prefetch(builder, offset(builder, fetch_at, line, pace))
-            weights_at = offset(builder, offset(builder, weights, panel, apart), step.index, step_bytes)
-            for k, panel_row in enumerate(_panel_rows(builder, method, weights_at)):
-                for x_row, totals in zip(x_rows, tile[panel * rows :], strict=False):
-                    x_at = offset(builder, offset(builder, x_row, step.index, 4 if method == DOT else 8), k, 4)
-                    value = broadcast(builder, builder.load(x_at, typ=F32, align=2), LANES)
-                    for total, weight in zip(totals, panel_row, strict=True):
-                        builder.store(_multiply_add(builder, method, value, weight, builder.load(total)), total)
-
-    places = [(total, offset(builder, sums, index, 4 * LANES)) for index, total in enumerate(chain(*tile))]
-    with builder.if_then(builder.icmp_signed("!=", accumulate, I64(0))):
-        for total, place in places:
-            builder.store(builder.fadd(builder.load(total), builder.load(place, typ=REGISTER)), total)
-    for total, place in places:
-        builder.store(builder.load(total), place)
+            group_scales = [format.load_scale(builder, scales_at[panel], column) for column in COLUMNS]
+            for row in range(rows):
+                x_scale = None if x_scale_at is None else load_x(x_scale_at, row, 0)
+                for column, total, scale in zip(COLUMNS, totals[panel][row], group_scales, strict=True):
+                    place = offset(builder, sums, (panel + row) * PANEL + column, 4)
+                    _add_group(builder, place, builder.load(total), [scale, x_scale])
     builder.ret_void()
-    return function
+    return builder.function
 
 
-def _panel_rows(builder: ir.IRBuilder, method: int, weights: ir.Value) -> Iterator[list[ir.Value]]:
-    """The registers of row k, then of row k + 1. DOT takes both rows at once."""
-
-    def pairs(start: ir.Value) -> list[ir.Value]:
-        return [builder.load(offset(builder, start, index, 4 * LANES), typ=PAIRS) for index in range(TILE_REGISTERS)]
-
-    if method == DOT:
-        yield pairs(weights)
-    elif method == BFLOAT16:
-        yield [builder.bitcast(builder.shl(each, constant(PAIRS, 16)), REGISTER) for each in pairs(weights)]
-        # No registers are left to hold the pairs meanwhile, so LLVM must not see that it has loaded them before.
-        again = builder.asm(ir.FunctionType(POINTER, [POINTER]), "", "=r,0", [weights], side_effect=True)
-        yield [builder.bitcast(builder.and_(each, constant(PAIRS, 0xFFFF0000)), REGISTER) for each in pairs(again)]
-    else:
-        for k in range(2):
-            columns = range(k * PANEL, (k + 1) * PANEL, LANES)
-            starts = (offset(builder, weights, each, SIZES[method]) for each in columns)
-            stored = (builder.load(each, typ=ir.VectorType(ELEMENTS[method], LANES)) for each in starts)
-            yield [widened(builder, each, method) for each in stored]
+def _define_expand(format: Format, method: Method, module: ir.Module) -> ir.Function:
+    """Writes `depth` inputs of a panel in `format.expanded(method)`."""
+    builder, pointers, (depth, group) = routine(module, pointers=4, integers=2)
+    codes, scales, new_codes, new_scales = (_Cursor(builder, each) for each in pointers)
+    code = format.code(builder)
+    with _groups(builder, depth, group) as length:
+        scales_at = _take_scales(builder, format, scales)
+        zeros = [format.load_zero(builder, scales_at, column) for column in COLUMNS]
+        for column in COLUMNS if format.scale else ():
+            builder.store(format.load_scale(builder, scales_at, column), new_scales.take(4 * LANES))
+        with _steps(builder, length, QUANTIZED_STEP):
+            at = codes.take(QUANTIZED_STEP * format.input_bytes)
+            for weights in _decode(code, method, at, QUANTIZED_STEP, zeros):
+                for weight in weights:
+                    builder.store(weight, new_codes.take(4 * LANES))
+    builder.ret_void()
+    return builder.function
 
 
-def _multiply_add(builder: ir.IRBuilder, method: int, x: ir.Value, weights: ir.Value, total: ir.Value) -> ir.Value:
-    if method == DOT:
-        operands = (builder.bitcast(each, DOT_OPERAND) for each in (x, weights))
+class _Cursor:
+    """A pointer that moves through memory as the emitted code runs."""
+
+    def __init__(self, builder: ir.IRBuilder, start: ir.Value) -> None:
+        self._builder, self._slot = builder, cgutils.alloca_once_value(builder, start)
+
+    def take(self, nbytes: ir.Value | int) -> ir.Value:
+        """Emits the pointer to the next `nbytes`, and moves past them."""
+        at = self._builder.load(self._slot)
+        self._builder.store(offset(self._builder, at, nbytes), self._slot)
+        return at
+
+
+@contextmanager
+def _steps(builder: ir.IRBuilder, count: ir.Value, step: ir.Value | int) -> Iterator[ir.Value]:
+    """Emits a loop that counts down from a positive `count`, and gives what is left of it."""
+    before, body, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
+    builder.branch(body)
+    builder.position_at_end(body)
+    left = builder.phi(I64)
+    left.add_incoming(count, before)
+    yield left
+    rest = builder.sub(left, I64(step) if isinstance(step, int) else step)
+    left.add_incoming(rest, builder.block)
+    builder.cbranch(builder.icmp_signed(">", rest, I64(0)), body, after)
+    builder.position_at_end(after)
+
+
+@contextmanager
+def _groups(builder: ir.IRBuilder, depth: ir.Value, group: ir.Value) -> Iterator[ir.Value]:
+    """Emits a loop over the groups, and gives each one's length. The last may be short."""
+    with _steps(builder, depth, group) as left:
+        yield call(builder, "llvm.smin.i64", I64, left, group)
+
+
+def _take_scales(builder: ir.IRBuilder, format: Format, scales: _Cursor) -> ir.Value:
+    at = scales.take(format.scale_bytes)
+    for line in range(0, format.scale_bytes, LINE):
+        prefetch(builder, offset(builder, at, SCALES_AHEAD + line))
+    return at
+
+
+def _decode(
+    code: Code, method: Method, at: ir.Value, inputs: int, zeros: Sequence[ir.Value | None]
+) -> Iterator[tuple[ir.Value, ...]]:
+    """The registers of one row of a panel after another, or of one pair of rows, each emitted when it is asked for."""
+    decode = code.floats if method == Method.FMA else code.pairs
+    for word in range(inputs * code.bits // 32):
+        places = (offset(code.builder, at, word * PANEL + column, 4) for column in COLUMNS)
+        yield from zip(*map(decode, places, zeros), strict=True)
+
+
+def _multiply_add(builder: ir.IRBuilder, method: Method, x: ir.Value, weights: ir.Value, total: ir.Value) -> ir.Value:
+    if method == Method.BFLOAT16:
+        operands = (builder.bitcast(each, ir.VectorType(BF16, 2 * LANES)) for each in (x, weights))
         return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", REGISTER, total, *operands)
+    if method == Method.INT16:  # on a CPU with VNNI, LLVM makes one instruction of the two
+        name = {32: "llvm.x86.avx2.pmadd.wd", 64: "llvm.x86.avx512.pmaddw.d.512"}[INTEGER_BYTES]
+        operands = (builder.bitcast(each, SHORTS) for each in (x, weights))
+        return builder.add(total, by_registers(builder, name, I32, *operands))
     return call(builder, f"llvm.fmuladd.v{LANES}f32", REGISTER, x, weights, total)
+
+
+def _add_group(builder: ir.IRBuilder, place: ir.Value, total: ir.Value, scales: Sequence[ir.Value | None]) -> None:
+    """Emits *place += total·scales. Those that are None are left out."""
+    factors = [each for each in scales if each is not None]
+    total = builder.sitofp(total, REGISTER) if total.type == WORDS else total
+    before = builder.load(place, typ=REGISTER)
+    if len(factors) == 2:
+        total = builder.fmul(total, factors.pop(0))
+    if factors:
+        builder.store(call(builder, f"llvm.fmuladd.v{LANES}f32", REGISTER, total, *factors, before), place)
+    else:
+        builder.store(builder.fadd(total, before), place)

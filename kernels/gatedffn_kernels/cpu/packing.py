@@ -1,187 +1,209 @@
-"""A layer's weights, laid out in the order that the microkernel reads them.
+"""A projection's weights, laid out in the order that the microkernel reads them.
 
-The columns are cut into panels of PANEL, and a panel holds its whole depth in one run: [panels, depth, PANEL]. In a
-gated layer the panels of gate and up alternate, and each pair makes one strip of the output. bfloat16 keeps rows k and
-k + 1 in one 32-bit word, [panels, depth/2, PANEL, 2]: a shift or an AND widens either, and the dot product takes both.
-Zeros pad the columns to whole panels and the depth to an even number.
+The columns are cut into panels of PANEL, and a panel holds its whole depth in one run of the words that `codes`
+describes. A dense FFN counts as one expert. Padding makes whole panels, and a depth of whole steps.
+
+    codes      [experts, panels, words, PANEL]
+    scales     [experts, panels, groups, PANEL scales and then PANEL zero points], in their stored dtypes
+    constants  [experts, 2, columns]: each column's scale and bias, in float32
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import cache
+from itertools import accumulate
+from math import gcd
+from typing import NamedTuple
 
 import numpy as np
-from llvmlite import ir
-from numba import types
+import torch
 from torch import Tensor
 
-from gatedffn_kernels.activations import Formula
 from gatedffn_kernels.arrays import Array, to_array
-from gatedffn_kernels.cpu.compiler import compile_entry, inlined, intrinsic, record_type
-from gatedffn_kernels.cpu.dtypes import BFLOAT16, DTYPES, SIZES
-from gatedffn_kernels.cpu.instructions import POINTER, offset, prefetch, shuffle, switch
-from gatedffn_kernels.cpu.machine import LANES, PANEL
-from gatedffn_kernels.cpu.matrices import allocate, ceil_div
-from gatedffn_kernels.cpu.vectors import VALUES
+from gatedffn_kernels.cpu.codes import CODES, Format
+from gatedffn_kernels.cpu.compiler import compile_entry, inlined, invoke, record_type
+from gatedffn_kernels.cpu.machine import LANES, LINE, PANEL
+from gatedffn_kernels.cpu.matrices import allocate, clear, copy_element, stack
+from gatedffn_kernels.cpu.microkernel import FLOAT_STEP, QUANTIZED_STEP
+from gatedffn_kernels.cpu.transpose import slab_packers
+from gatedffn_kernels.errors import InputError
 from gatedffn_kernels.formats import Projection
 
-LINEAR = -1  # no activation
-SCALE, BIAS = range(2)  # the rows of a layer's constants: these for each side in turn, then the activation's parameter
-READ_AHEAD = 128  # bytes
+SCALE, BIAS = range(2)  # the rows of the constants
+BLOCK_BYTES = 512 * PANEL  # of floats, at most 32 KiB; with more, a few tiles no longer hide the reading of the next
+LARGEST_GROUP = 128  # of quantised inputs; their int32 sums cannot overflow
+SLAB_BYTES = 4 * LANES * PANEL
 
 
 class Source(NamedTuple):
-    """A weight [depth, columns] as it was given. Strides are in bytes."""
+    """A weight [experts, rows, columns] as it was given. Strides are in bytes."""
 
     address: int
+    expert_stride: int
     row_stride: int
     column_stride: int
+    rows: int
+    size: int  # bytes in an element, which holds two 4-bit codes
+    from_columns: int  # the addresses of `transpose`'s routines
+    from_rows: int
 
 
-class Layer(NamedTuple):
-    """What compiled code knows of [gate, up], [up] or [down]."""
+class Panels(NamedTuple):
+    """What compiled code knows of a projection's weights. The first four are addresses."""
 
-    panels: int  # their address; 0 until they are packed
-    constants: int  # the address of float32 [2·sides + 1, columns]
-    dtype: int
-    depth: int
+    codes: int  # 0 if they are left unpacked
+    scales: int
+    constants: int
+    order: int  # of int32 [experts, d_in]; 0 if the inputs are in their own order
+    experts: int
+    d_in: int
     columns: int
-    sides: int  # 2 if gated, else 1
-    activation: int
-    first: Source
-    last: Source
+    panels: int  # of one expert
+    depth: int  # d_in, padded
+    group: int  # inputs that are summed from zero and then scaled
+    groups: int
+    input_bytes: int  # as in `Format`
+    scale_bytes: int
+    source: Source
 
 
-def describe(
-    projections: Sequence[Projection], activation: Formula | None = None, parameter: Tensor | None = None
-) -> tuple[Layer, Array]:
-    """The layer, not yet packed, and its constants. It points into those and into the weights, so keep them."""
-    weights = [each.weight for each in projections]
-    (depth, columns), size = weights[0].shape, weights[0].itemsize
-    constants = np.zeros((2 * len(projections) + 1, columns), np.float32)
-    for side, projection in enumerate(projections):
-        constants[2 * side + SCALE] = 1 if projection.scale is None else to_array(projection.scale)
-        if projection.bias is not None:
-            constants[2 * side + BIAS] = to_array(projection.bias.float())
-    if parameter is not None:
-        constants[-1] = to_array(parameter)
-    sources = [Source(each.data_ptr(), each.stride(0) * size, each.stride(1) * size) for each in weights]
-    dtype, index = DTYPES.index(weights[0].dtype), LINEAR if activation is None else VALUES.index(activation)
-    return Layer(
-        0, constants.ctypes.data, dtype, depth, columns, len(weights), index, sources[0], sources[-1]
-    ), constants
+def format_of(projection: Projection) -> Format:
+    code, groups = CODES[projection.format], projection.groups
+    return Format(code, groups.scales.dtype, groups.zeros is not None) if groups else Format(code)
 
 
-def pack(layer: Layer) -> tuple[Layer, Array]:
-    """The layer with no more need of the weights, and the panels that it points into instead."""
-    count, depth = layer.sides * -(-layer.columns // PANEL), layer.depth + layer.depth % 2
-    panels = allocate(count * depth * PANEL * SIZES[layer.dtype])
-    packed = layer._replace(panels=panels.ctypes.data)
-    _compiled()(packed)
-    return packed, panels
+def group_of(projection: Projection) -> int:
+    """Floats are summed in nearly equal blocks, which keeps the rounding error small. Long groups are cut up."""
+    if projection.encoding == "float":
+        blocks = -(-projection.d_in * format_of(projection).input_bytes // BLOCK_BYTES)
+        return 2 * LANES * -(-projection.d_in // (2 * LANES * blocks))  # whole slabs
+    groups = projection.groups
+    return gcd(groups.size, LARGEST_GROUP) if groups and groups.size < projection.d_in else LARGEST_GROUP
+
+
+def pack(projections: Sequence[Projection], packed: bool) -> tuple[list[Panels], Array]:
+    """The panels, and the memory that they point into. Unless they are `packed`, they point into the weights too."""
+    described = [_describe(each) for each in projections]
+    sizes = [size for each in described for size in _sizes(each, packed)]
+    memory = allocate(sum(sizes))  # in one piece, for the sake of huge pages
+    parts = (memory[end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True))
+    placed = []
+    for projection, panels in zip(projections, described, strict=True):
+        codes, scales, constants, order = (next(parts) for _ in range(4))
+        addresses = (each.ctypes.data if len(each) else 0 for each in (codes, scales, constants, order))
+        panels = Panels(*addresses, *panels[4:])  # type: ignore[arg-type, call-arg]
+        _write_constants(projection, np.ndarray((panels.experts, 2, panels.columns), np.float32, constants))
+        if projection.groups:
+            _write_scales(projection, panels, scales)
+        if projection.order is not None:
+            np.ndarray(projection.order.shape, np.int32, order)[:] = _checked_order(projection.order)
+        if packed:
+            compiled()(panels)
+        placed.append(panels)
+    return placed, memory
+
+
+def _describe(projection: Projection) -> Panels:
+    format, weight, d_in, columns = format_of(projection), projection.weight, projection.d_in, projection.d_out
+    experts, strides = len(weight) if weight.ndim == 3 else 1, (0, *weight.stride())[-3:]
+    depth, group = d_in + -d_in % (FLOAT_STEP if format.code.is_float else QUANTIZED_STEP), group_of(projection)
+    expert_stride, row_stride, column_stride = (each * weight.itemsize for each in strides)
+    layout = (expert_stride, row_stride, column_stride, weight.shape[-2], weight.itemsize)
+    source = Source(weight.data_ptr(), *layout, *slab_packers(format.code))
+    sizes = (experts, d_in, columns, -(-columns // PANEL), depth, group, -(-depth // group))
+    return Panels(0, 0, 0, projection.order is not None, *sizes, format.input_bytes, format.scale_bytes, source)
+
+
+def _sizes(panels: Panels, packed: bool) -> list[int]:
+    """Of the codes, scales, constants and order, in whole cache lines."""
+    count = panels.experts * panels.panels
+    codes = count * panels.depth * panels.input_bytes + SLAB_BYTES if packed else 0  # the last slab may overrun
+    constants, order = 8 * panels.experts * panels.columns, 4 * panels.experts * panels.d_in * panels.order
+    return [each + -each % LINE for each in (codes, count * panels.groups * panels.scale_bytes, constants, order)]
+
+
+def _write_constants(projection: Projection, constants: Array) -> None:
+    unit = format_of(projection).unit
+    constants[:, SCALE] = unit if projection.scale is None else to_array(projection.scale) * unit
+    constants[:, BIAS] = 0 if projection.bias is None else to_array(projection.bias.float())
+    if projection.encoding == "fp8":
+        _mark_nan(projection.weight, constants)
+    if projection.groups and projection.groups.scales.dtype == torch.float8_e4m3fn:
+        _mark_nan(projection.groups.per_output(projection.d_out).scales, constants)
+
+
+def _mark_nan(e4m3: Tensor, constants: Array) -> None:
+    """The microkernel would read e4m3's NaN as ±480, so a column that holds one gets a scale of NaN."""
+    bits = to_array(e4m3.view(torch.uint8))
+    if bits.max() == 0xFF or bits.view(np.int8).max() == 0x7F:
+        np.copyto(constants[:, SCALE], np.nan, where=(bits & 0x7F == 0x7F).any(axis=-2))
+
+
+def _write_scales(projection: Projection, panels: Panels, memory: Array) -> None:
+    """With one for each of the kernel's groups and columns, where the stored ones cover more."""
+    groups, shape = projection.groups, (panels.experts, panels.panels, panels.groups)
+    assert groups is not None
+    records = np.ndarray((*shape, panels.scale_bytes), np.uint8, memory)
+    row = (np.arange(panels.groups) * panels.group // groups.size).clip(max=groups.scales.shape[-2] - 1)
+    column = np.arange(panels.panels * PANEL).clip(max=panels.columns - 1) // groups.width
+    start = 0
+    for tensor in (each for each in (groups.scales, groups.zeros) if each is not None):
+        bits, end = np.dtype(f"u{tensor.itemsize}"), start + PANEL * tensor.itemsize
+        stored = to_array(tensor).view(bits)
+        for source, target in zip(stored if stored.ndim == 3 else [stored], records[..., start:end], strict=True):
+            by_column = source.T[column].take(row, axis=1)  # [panels × PANEL, groups]
+            target.view(bits)[:] = by_column.reshape(panels.panels, PANEL, -1).swapaxes(1, 2)
+        start = end
+
+
+def _checked_order(order: Tensor) -> Array:
+    indices = to_array(order)
+    if indices.min() < 0 or indices.max() >= order.shape[-1]:
+        raise InputError(f"the order of the inputs must hold indices from 0 to {order.shape[-1] - 1}")
+    return indices
 
 
 @cache
-def _compiled() -> Callable[..., None]:
-    return compile_entry(_pack_panels, record_type(Layer))
+def compiled() -> Callable[..., None]:
+    return compile_entry(_pack_panels, record_type(Panels))
 
 
-def _pack_panels(layer: Layer) -> None:
-    for panel in range(layer.sides * ceil_div(layer.columns, PANEL)):
-        pack_block(layer, panel, 0, even(layer.depth), block_address(layer, panel, 0))
-
-
-@inlined
-def even(depth: int) -> int:
-    return depth + (depth & 1)
+def _pack_panels(weights: Panels) -> None:
+    for panel in range(weights.experts * weights.panels):
+        pack_block(weights, panel, 0, weights.depth, codes_of(weights, panel))
 
 
 @inlined
-def block_address(layer: Layer, panel: int, top: int) -> int:
-    return layer.panels + (panel * even(layer.depth) + top) * PANEL * SIZES[layer.dtype]
+def codes_of(weights: Panels, panel: int) -> int:
+    """Panels are numbered through all the experts."""
+    return weights.codes + panel * weights.depth * weights.input_bytes
 
 
 @inlined
-def pack_block(layer: Layer, panel: int, top: int, depth: int, target: int) -> None:
-    """Writes `depth` rows of a panel, from row `top` on. Both are even. It goes by squares of LANES × LANES words."""
-    strip, side = divmod(panel, layer.sides)
-    source = layer.last if side else layer.first
-    size, pair = SIZES[layer.dtype], 2 if layer.dtype == BFLOAT16 else 1
-    rows, columns = min(depth, layer.depth - top), layer.columns - strip * PANEL  # that are not padding
-    corner = source.address + top * source.row_stride + strip * PANEL * source.column_stride
-    for k in range(0, depth, LANES * pair):
-        for column in range(0, PANEL, LANES):
-            start = corner + k * source.row_stride + column * source.column_stride
-            square = target + (k * PANEL + column * pair) * size
-            whole = k + LANES * pair <= rows and column + LANES <= columns
-            if whole and source.row_stride == size:
-                _square_from_columns(layer.dtype, start, source.column_stride, square)
-            elif whole and source.column_stride == size:
-                _square_from_rows(layer.dtype, start, source.row_stride, square)
-            else:
-                for i in range(min(LANES * pair, depth - k)):
-                    for j in range(LANES):
-                        present = k + i < rows and column + j < columns
-                        value = start + i * source.row_stride + j * source.column_stride
-                        place = square + ((i & -pair) * PANEL + j * pair + (i & pair - 1)) * size
-                        _copy_or_zero(layer.dtype, value, present, place)
+def scales_of(weights: Panels, panel: int) -> int:
+    return weights.scales + panel * weights.groups * weights.scale_bytes
 
 
-def _per_dtype(emit_one: Callable[[ir.IRBuilder, int, ir.Value, ir.Value, ir.Value], None]) -> Callable[..., None]:
-    """`f(dtype, source address, integer, target address)` for compiled code, from an emitter for one dtype."""
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> None:
-        dtype, source, integer, target = arguments
-        source, target = builder.inttoptr(source, POINTER), builder.inttoptr(target, POINTER)
-        switch(
-            builder, dtype, [partial(emit_one, builder, each, source, integer, target) for each in range(len(SIZES))]
-        )
-
-    return intrinsic(lambda typer, dtype, source, integer, target: (types.none(*[types.int64] * 4), emit))
-
-
-@_per_dtype
-def _square_from_columns(
-    builder: ir.IRBuilder, dtype: int, source: ir.Value, stride: ir.Value, target: ir.Value
-) -> None:
-    """Transposes. Interleaving the first half of n vectors with the second, log₂ n times over, does that."""
-    vectors = _read_vectors(builder, source, stride, LANES, SIZES[dtype] * (2 if dtype == BFLOAT16 else 1))
-    for _ in range(LANES.bit_length() - 1):
-        halves = zip(vectors[: LANES // 2], vectors[LANES // 2 :], strict=True)
-        vectors = [
-            _interleave(builder, *pair, lanes)
-            for pair in halves
-            for lanes in (range(LANES // 2), range(LANES // 2, LANES))
-        ]
-    _write_vectors(builder, vectors, target)
-
-
-@_per_dtype
-def _square_from_rows(builder: ir.IRBuilder, dtype: int, source: ir.Value, stride: ir.Value, target: ir.Value) -> None:
-    vectors = _read_vectors(builder, source, stride, LANES * (2 if dtype == BFLOAT16 else 1), SIZES[dtype])
-    if dtype == BFLOAT16:
-        vectors = [_interleave(builder, *pair, range(LANES)) for pair in zip(vectors[::2], vectors[1::2], strict=True)]
-    _write_vectors(builder, vectors, target)
-
-
-@_per_dtype
-def _copy_or_zero(builder: ir.IRBuilder, dtype: int, source: ir.Value, present: ir.Value, target: ir.Value) -> None:
-    bits = ir.IntType(8 * SIZES[dtype])
-    builder.store(switch(builder, present, [lambda: bits(0), lambda: builder.load(source, typ=bits, align=1)]), target)
-
-
-def _read_vectors(builder: ir.IRBuilder, source: ir.Value, stride: ir.Value, count: int, size: int) -> list[ir.Value]:
-    starts = [offset(builder, source, index, stride) for index in range(count)]
-    for start in starts:  # too many streams for the CPU to follow by itself
-        prefetch(builder, offset(builder, start, READ_AHEAD))
-    return [builder.load(each, typ=ir.VectorType(ir.IntType(8 * size), LANES), align=1) for each in starts]
-
-
-def _write_vectors(builder: ir.IRBuilder, vectors: Sequence[ir.Value], target: ir.Value) -> None:
-    for row, vector in enumerate(vectors):
-        nbytes = vector.type.count * vector.type.element.width // 8
-        builder.store(vector, offset(builder, target, row, nbytes * PANEL // LANES), align=1)
-
-
-def _interleave(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: range) -> ir.Value:
-    return shuffle(builder, first, second, [lane + side for lane in lanes for side in (0, LANES)])
+@inlined
+def pack_block(weights: Panels, panel: int, top: int, depth: int, target: int) -> None:
+    """Writes the codes of a panel's inputs from `top` on, in as many whole slabs as hold `depth` of them."""
+    source, size = weights.source, weights.source.size
+    expert, strip = divmod(panel, weights.panels)
+    columns, slab_rows = min(PANEL, weights.columns - strip * PANEL), 4 * LANES // size
+    corner = source.address + expert * source.expert_stride + strip * PANEL * source.column_stride
+    row = top * weights.input_bytes // (PANEL * size)
+    for slab in range(target, target + depth * weights.input_bytes, SLAB_BYTES):
+        start, rows = corner + row * source.row_stride, min(slab_rows, source.rows - row)
+        whole = rows == slab_rows and columns == PANEL
+        if whole and source.row_stride == size:
+            invoke(source.from_columns, start, slab, source.column_stride)
+        elif whole and source.column_stride == size:
+            invoke(source.from_rows, start, slab, source.row_stride)
+        else:
+            gathered = stack(SLAB_BYTES)  # [PANEL, slab_rows]
+            clear(gathered, SLAB_BYTES)
+            for j in range(columns):
+                for i in range(rows):
+                    element = start + i * source.row_stride + j * source.column_stride
+                    copy_element(size, element, gathered + 4 * LANES * j + i * size)
+            invoke(source.from_columns, gathered, slab, 4 * LANES)
+        row += slab_rows

@@ -14,9 +14,9 @@ from gatedffn_kernels.arrays import Array
 from gatedffn_kernels.cpu.compiler import compile_entry
 from gatedffn_kernels.cpu.dtypes import DTYPES, FLOAT32
 from gatedffn_kernels.cpu.machine import PANEL
-from gatedffn_kernels.cpu.matrices import Matrix, address_of, ceil_div, empty_like, load, load_float64, store
+from gatedffn_kernels.cpu.matrices import Matrix, address_of, ceil_div, empty_like, load, read_float64, store
 from gatedffn_kernels.cpu.threads import parallel
-from gatedffn_kernels.cpu.vectors import FORMULAS, applier
+from gatedffn_kernels.cpu.vectors import FORMULAS, traced_over
 
 TASK = 1 << 14  # elements
 TEAM_WORK = 1 << 15  # elements; fewer are done before other threads could help
@@ -30,8 +30,7 @@ def elementwise(formula: Formula, x: Tensor, p: Tensor, factors: Sequence[Tensor
     return y
 
 
-class Job(NamedTuple):
-    tasks: int
+class Operands(NamedTuple):
     formula: int
     x: Matrix  # one long row, like the next three
     first: Matrix  # a missing factor's address is 0
@@ -50,9 +49,8 @@ def _map(operands: tuple[int, ...], p: int, wrapped: Array, threads: int) -> Non
     channels = len(wrapped) - PANEL
     for channel in range(channels):
         for index in range(channel, len(wrapped), channels):
-            wrapped[index] = load_float64(p + 8 * channel)
-    job = Job(
-        ceil_div(count, TASK),
+            wrapped[index] = read_float64(p, channel)
+    shared = Operands(
         formula,
         Matrix(x, 0, count, dtype),
         Matrix(first, 0, count, dtype),
@@ -60,21 +58,21 @@ def _map(operands: tuple[int, ...], p: int, wrapped: Array, threads: int) -> Non
         Matrix(y, 0, count, dtype),
         Matrix(address_of(wrapped), 0, len(wrapped), FLOAT32),
     )
-    _map_parts((job,), threads if count >= TEAM_WORK else 1)
+    _map_parts(shared, (ceil_div(count, TASK),), threads if count >= TEAM_WORK else 1)
 
 
 @parallel
-def _map_parts(task: int, job: Job) -> None:
-    channels = job.p.columns - PANEL
+def _map_parts(stage: int, task: int, operands: Operands) -> None:
+    channels = operands.p.columns - PANEL
     channel, advance = task * TASK % channels, PANEL % channels
-    for index in range(task * TASK, min((task + 1) * TASK, job.x.columns), PANEL):
-        value = _apply(job.formula, load(job.x, 0, index), load(job.p, 0, channel))
-        if job.first.address:
-            value = value * load(job.first, 0, index)
-        if job.second.address:
-            value = value * load(job.second, 0, index)
-        store(job.y, 0, index, value)
+    for index in range(task * TASK, min((task + 1) * TASK, operands.x.columns), PANEL):
+        value = _apply(operands.formula, load(operands.x, 0, index), load(operands.p, 0, channel))
+        if operands.first.address:
+            value = value * load(operands.first, 0, index)
+        if operands.second.address:
+            value = value * load(operands.second, 0, index)
+        store(operands.y, 0, index, value)
         channel += advance - (channels if channel + advance >= channels else 0)
 
 
-_apply = applier(FORMULAS)
+_apply = traced_over(FORMULAS)

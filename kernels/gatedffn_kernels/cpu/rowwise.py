@@ -1,10 +1,9 @@
 """Softmax along the last axis, or its gradient y ⊙ (grad − Σ grad ⊙ y), in three passes over each row.
 
-They find the largest x, then the sums, then the answer. A shift of grad changes nothing, so it is shifted by its value
+They find the largest x, then the sums, then the result. A shift of grad changes nothing, so it is shifted by its value
 at the largest x, which keeps the difference from cancelling where y is nearly 1.
 """
 
-import operator
 from collections.abc import Callable
 from functools import cache
 from math import inf, isinf, nan
@@ -19,7 +18,7 @@ from gatedffn_kernels.cpu.dtypes import DTYPES, SIZES
 from gatedffn_kernels.cpu.machine import PANEL
 from gatedffn_kernels.cpu.matrices import Matrix, ceil_div, empty_like, load, store
 from gatedffn_kernels.cpu.threads import parallel
-from gatedffn_kernels.cpu.vectors import FLOATS, Traced, exp, reducer, traced, where
+from gatedffn_kernels.cpu.vectors import FLOATS, Traced, exp, filled, lane_sum, largest, traced, where
 
 TASK = 1 << 13  # elements
 TEAM_WORK = 1 << 14  # elements; fewer are done before other threads could help
@@ -36,7 +35,7 @@ def softmax(x: Tensor, grad: Tensor | None) -> Tensor:
     return y
 
 
-class Job(NamedTuple):
+class Operands(NamedTuple):
     tasks: int
     rows: int
     x: Matrix
@@ -51,47 +50,47 @@ def compiled() -> Callable[..., None]:
 
 def _softmax(operands: tuple[int, ...], threads: int) -> None:
     rows, columns, x, y, dtype, grad, grad_dtype = operands
-    job = Job(
+    shared = Operands(
         min(rows, ceil_div(rows * columns, TASK)),
         rows,
         Matrix(x, columns * SIZES[dtype], columns, dtype),
         Matrix(y, columns * SIZES[dtype], columns, dtype),
         Matrix(grad, columns * SIZES[grad_dtype], columns, grad_dtype),
     )
-    _softmax_rows((job,), threads if rows > 1 and rows * columns >= TEAM_WORK else 1)
+    _softmax_rows(shared, (shared.tasks,), threads if rows > 1 and rows * columns >= TEAM_WORK else 1)
 
 
 @parallel
-def _softmax_rows(task: int, job: Job) -> None:
-    x, grad = job.x, job.grad
-    for row in range(job.rows * task // job.tasks, job.rows * (task + 1) // job.tasks):
-        tops, pivots = _filled(-inf), _filled(0.0)
+def _softmax_rows(stage: int, task: int, operands: Operands) -> None:
+    x, grad = operands.x, operands.grad
+    for row in range(operands.rows * task // operands.tasks, operands.rows * (task + 1) // operands.tasks):
+        tops, pivots = filled(-inf), filled(0.0)
         for column in range(0, x.columns, PANEL):
             values = _load_masked(x, row, column)
             if grad.address:
                 pivots = _where_greater(values, tops, load(grad, row, column), pivots)
             tops = _where_greater(values, tops, values, tops)
-        top = _largest(tops)
-        pivot = _largest(_where_greater(top, tops, -inf, pivots)) if grad.address else 0.0
+        top = largest(tops)
+        pivot = largest(_where_greater(top, tops, -inf, pivots)) if grad.address else 0.0
 
         total = weighted = 0.0
         for start in range(0, x.columns, SUM_SPAN):
-            totals, weighteds = _filled(0.0), _filled(0.0)
+            totals, weighteds = filled(0.0), filled(0.0)
             for column in range(start, min(start + SUM_SPAN, x.columns), PANEL):
                 weights = _weight(_load_masked(x, row, column), top)
                 totals = totals + weights
                 if grad.address:
-                    weighteds = weighteds + weights * (load(grad, row, column) + _filled(-pivot))
-            total += _sum(totals)
-            weighted += _sum(weighteds) if grad.address else 0.0
+                    weighteds = weighteds + weights * (load(grad, row, column) + filled(-pivot))
+            total += lane_sum(totals)
+            weighted += lane_sum(weighteds) if grad.address else 0.0
 
         has_limit = not isinf(top) or (top > 0 and total == 1)
         scale, mean = 1 / total if has_limit else nan, weighted / total
         for column in range(0, x.columns, PANEL):
-            y = _weight(load(x, row, column), top) * _filled(scale)
+            y = _weight(load(x, row, column), top) * filled(scale)
             if grad.address:
-                y = y * (load(grad, row, column) + _filled(-pivot) + _filled(-mean))
-            store(job.y, row, column, y)
+                y = y * (load(grad, row, column) + filled(-pivot) + filled(-mean))
+            store(operands.y, row, column, y)
 
 
 @inlined
@@ -103,9 +102,6 @@ def _load_masked(x: Matrix, row: int, column: int) -> Any:
     return values
 
 
-_filled = traced(lambda value: value)
 _lanes = traced(lambda like: Traced(like.builder, FLOATS(list(range(PANEL)))))
 _where_greater = traced(lambda left, right, yes, no: where(left > right, yes, no))
 _weight = traced(lambda x, top: exp(where(x == top, 0.0, x - top)))  # so that a lone +∞ weighs 1
-_largest = reducer(lambda left, right: where(left > right, left, right))
-_sum = reducer(operator.add)

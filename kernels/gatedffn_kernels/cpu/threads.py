@@ -45,34 +45,40 @@ def release_threads() -> None:
     OPENMP.omp_pause_resource_all(SOFT_PAUSE)
 
 
-def parallel(work: Callable[[int, Any], None]) -> Callable[..., None]:
-    """Makes `run(jobs, threads)` for compiled code: one job after another, `work(task, job)` for each of `job.tasks`.
+def parallel(work: Callable[[int, int, Any], None]) -> Callable[..., None]:
+    """Makes `run(arguments, tasks, threads)` for compiled code: `work(stage, task, arguments)` for each task.
 
-    There may be up to eight jobs, as a thread's counters share a cache line.
+    `tasks` counts those of each stage. A stage starts when the last has ended. There may be up to eight, as a thread's
+    counters share a cache line.
 
     Each thread starts on its own run of consecutive tasks, so that it can prefetch from one into the next. Then it
     helps with the others' runs, so a thread that wakes late or shares its core holds nobody up for long.
     """
     work = inlined(work)
 
-    def drain(thread: int, counters: int, jobs: tuple[Any, ...], threads: int) -> None:
-        for index, job in enumerate(jobs):
-            if index > 0 and threads > 1:
+    def drain(thread: int, counters: int, arguments: Any, tasks: tuple[int, ...], threads: int) -> None:
+        begun = False
+        for stage in range(len(tasks)):
+            count = tasks[stage]
+            if count and begun and threads > 1:
                 _barrier()
-            for turn in range(threads):
+            begun = begun or count > 0
+            for turn in range(threads if count else 0):
                 owner = (thread + turn) % threads
-                first, end = job.tasks * owner // threads, job.tasks * (owner + 1) // threads
+                first, end = count * owner // threads, count * (owner + 1) // threads
                 while True:
-                    task = first + _count_up(counters + owner * LINE + index * 8)
+                    task = first + _count_up(counters + owner * LINE + stage * 8)
                     if task >= end:
                         break
-                    work(task, job)
+                    work(stage, task, arguments)
 
     compiled = numba.njit(drain, no_cpython_wrapper=True, **OPTIONS)
 
-    def define(typer: Any, jobs: Any, threads: Any) -> tuple[Any, Any]:
-        callee = compiled.get_compile_result(types.none(types.int64, types.int64, jobs, types.int64))
-        return types.none(jobs, types.int64), partial(_fork, callee)
+    def define(typer: Any, arguments: Any, tasks: Any, threads: Any) -> tuple[Any, Any]:
+        given = (arguments, types.UniTuple(types.int64, len(tasks)), types.int64)
+        return types.none(*given), partial(
+            _fork, compiled.get_compile_result(types.none(types.int64, types.int64, *given))
+        )
 
     return intrinsic(define)
 
@@ -88,17 +94,17 @@ def _count_up(typer: Any, address: Any) -> tuple[Any, Any]:
 
 
 def _fork(drain: Any, context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> None:
-    """Emits `drain(thread, counters, jobs, threads)` on every thread, and the wait for them all."""
-    jobs, wanted = arguments
+    """Emits `drain(thread, counters, *arguments)` on every thread, and the wait for them all."""
+    *given, wanted = arguments
     threads = call(builder, "llvm.smin.i64", I64, wanted, I64(MOST_THREADS))
     counters = reserve(builder, MOST_THREADS * LINE)
     cgutils.memset(builder, counters, builder.mul(threads, I64(LINE)), 0)
-    shared = cgutils.make_anonymous_struct(builder, [builder.ptrtoint(counters, I64), jobs, threads])
+    shared = cgutils.make_anonymous_struct(builder, [builder.ptrtoint(counters, I64), *given, threads])
     pointer = builder.bitcast(cgutils.alloca_once_value(builder, shared), POINTER)
     context.add_linking_libs([drain.library])
 
     def emit_drain(builder: ir.IRBuilder, thread: ir.Value, shared: ir.Value) -> None:
-        fields = [builder.extract_value(shared, index) for index in range(3)]
+        fields = [builder.extract_value(shared, index) for index in range(len(arguments) + 1)]
         context.call_internal_no_propagate(builder, drain.fndesc, drain.signature, [thread, *fields])
 
     region = ir.Function(

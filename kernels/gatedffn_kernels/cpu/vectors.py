@@ -105,19 +105,43 @@ _define_operator(operator.add)
 _define_operator(operator.mul)
 
 
+def _vectors(context: Any, builder: ir.IRBuilder, values: ir.Value, kinds: Any) -> list[Traced]:
+    """From a tuple of vectors, and of numbers to stand in every lane."""
+
+    def vector(value: ir.Value, kind: Any) -> ir.Value:
+        return value if kind == VECTOR else broadcast(builder, context.cast(builder, value, kind, types.float32), PANEL)
+
+    return [Traced(builder, each) for each in map(vector, cgutils.unpack_tuple(builder, values), kinds)]
+
+
 def traced(function: Callable[..., Traced]) -> Callable[..., Any]:
     """`function` for compiled code, which may pass it vectors, or numbers to stand in every lane."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> ir.Value:
-        def vector(value: ir.Value, kind: Any) -> ir.Value:
-            if kind == VECTOR:
-                return value
-            return broadcast(builder, context.cast(builder, value, kind, types.float32), PANEL)
-
-        values = map(vector, cgutils.unpack_tuple(builder, arguments[0]), signature.args[0])
-        return function(*(Traced(builder, each) for each in values)).value
+        return function(*_vectors(context, builder, arguments[0], signature.args[0])).value
 
     return intrinsic(lambda typer, *kinds: (VECTOR(types.StarArgTuple.from_types(kinds)), emit))
+
+
+def traced_over(table: Sequence[Formula], formula: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """`apply(index, *operands)` for compiled code: formula(table[index], *operands), or just table[index](*operands).
+
+    Choosing at run time saves compiling each apart.
+    """
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> ir.Value:
+        rebound = formulas.rebind({"absolute": absolute, "exp": exp, "where": where})
+
+        def chosen(x: Traced, p: Traced) -> Traced:
+            def trace(each: Formula) -> ir.Value:
+                return rebound[each.__name__](x, p).value
+
+            return Traced(builder, switch(builder, arguments[0], [partial(trace, each) for each in table]))
+
+        function = partial(rebound[formula.__name__], chosen) if formula else chosen
+        return function(*_vectors(context, builder, arguments[1], signature.args[1])).value
+
+    return intrinsic(lambda typer, index, *kinds: (VECTOR(types.int64, types.StarArgTuple.from_types(kinds)), emit))
 
 
 def reducer(combine: Callable[[Traced, Traced], Traced]) -> Callable[[Any], float]:
@@ -139,16 +163,6 @@ def first_lanes(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:
     return builder.icmp_signed("<", WORDS(list(range(PANEL))), counts)
 
 
-def applier(table: Sequence[Formula]) -> Callable[..., Any]:
-    """`apply(index, x, p)` for compiled code: table[index](x, p). Choosing at run time saves compiling each apart."""
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> ir.Value:
-        index, x, p = arguments
-        rebound = formulas.rebind({"absolute": absolute, "exp": exp, "where": where})
-
-        def trace(formula: Formula) -> ir.Value:
-            return rebound[formula.__name__](Traced(builder, x), Traced(builder, p)).value
-
-        return switch(builder, index, [partial(trace, each) for each in table])
-
-    return intrinsic(lambda typer, index, x, p: (VECTOR(types.int64, VECTOR, VECTOR), emit))
+filled = traced(lambda value: value)
+largest = reducer(lambda left, right: where(left > right, left, right))
+lane_sum = reducer(operator.add)
