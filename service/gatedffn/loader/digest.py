@@ -56,7 +56,7 @@ def _pieces(projection: Projection) -> Iterator[bytes | memoryview]:
     for name, tensor in tensors.items():
         if tensor is not None:
             rows = tensor.detach().mT if tensor.ndim == 2 else tensor.detach()[None]  # [out, in], as most files have it
-            for chunk in map(_narrowed, rows.split(max(1, CHUNK_ELEMENTS // rows.shape[1]))):
+            for chunk in map(_narrowed, torch.split(rows, max(1, CHUNK_ELEMENTS // rows.shape[1]))):
                 yield f"{name} {chunk.dtype}".encode()
                 # A strided chunk is first gathered in its own order: transposing it in the cache is five times as fast.
                 yield raw(to_array(chunk if chunk.is_contiguous() else chunk.clone()))

@@ -1,3 +1,4 @@
+import asyncio
 import math
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import safetensors.torch
 import torch
 
 from gatedffn import errors
-from gatedffn.client import Client
+from gatedffn.client import AsyncClient, Client
 from support.maths import assert_rows_close, exact, expected_ffn, random_rows, random_tensors
 from support.server import serving
 
@@ -26,13 +27,13 @@ def server(tmp_path_factory):
     files = [folder / "gated.safetensors", folder / f"{ODD_NAME}.safetensors"]
     safetensors.torch.save_file(GATED, files[0], {"activation": "silu"})
     safetensors.torch.save_file(PLAIN, files[1], {"activation": "relu"})
-    with serving(*files, "--store", store, "--backend", "torch", "--max-body", "32MiB", key=KEY) as server:
+    with serving(*files, "--store", store, "--backend", "torch", "--max-body", "2MiB", key=KEY) as server:
         yield server
 
 
 @pytest.fixture
-def client(server):
-    with Client(server.url, KEY) as client:
+def client(server, connect):
+    with connect(server.url, KEY) as client:
         yield client
 
 
@@ -57,15 +58,31 @@ def test_an_array_gives_a_writable_array_of_its_dtype(client, dtype, bound):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_the_answer_is_on_the_device_of_the_input(client):
+def test_the_result_is_on_the_device_of_the_input(client):
     x = random_rows(2, 8).cuda()
     assert client.ffn(x, module="gated").device == x.device
 
 
-@pytest.mark.parametrize("rows", [3, 200_000])
+@pytest.mark.parametrize("rows", [3, 60_000])
 def test_strided_rows_arrive_in_order_however_many(client, rows):
     x = random_rows(16, rows).T[:, ::2]
     assert_rows_close(client.ffn(x, module="gated"), expected_ffn(GATED, "silu", x)[0])
+
+
+def test_rows_past_the_servers_limit_are_split_and_the_size_that_fits_is_remembered(client, server):
+    x = random_rows(7, 20_001, 8)
+    for _ in range(2):
+        refused = server.metric("requests_total", status="413")
+        for got, expected in zip(client.ffn(x, "swiglu", hidden=True), expected_ffn(GATED, "silu", x), strict=True):
+            assert_rows_close(got, expected)
+    assert server.metric("requests_total", status="413") == refused > 0
+
+
+def test_rows_are_split_beside_posted_weights_but_weights_past_the_limit_raise(client):
+    x = random_rows(70_000, 8)
+    assert_rows_close(client.ffn(x, "swiglu", weights=GATED), expected_ffn(GATED, "silu", x)[0])
+    with pytest.raises(errors.TooLargeError, match="--max-body"):
+        client.ffn(x[:3], "swiglu", weights=random_tensors(8, 1 << 15))
 
 
 def test_a_variant_finds_its_module_and_hidden_comes_second(client):
@@ -139,6 +156,7 @@ def test_a_module_is_stored_from_tensors_replaced_from_a_file_and_deleted(client
         (lambda c: c.ffn(np.ones(3), module="gated"), errors.InvalidError, "x has 3 columns, but gated takes 8"),
         (lambda c: c.ffn(np.ones(8), module="gatd"), errors.NotFoundError, "did you mean gated"),
         (lambda c: c.activation("relu", np.zeros(5 << 20)), errors.TooLargeError, "--max-body"),
+        (lambda c: c.ffn(np.ones(8), modul="gated"), TypeError, "modul"),
         (lambda c: c.delete_module("gated"), errors.ConflictError, "command line"),
         (lambda c: c.activation("relu", np.ones(2, bool)), errors.InvalidError, "x has dtype bool"),
         (lambda c: c.ffn(1, "prelu", weights={"alpha": 1}, alpha=2), errors.InvalidError, "alpha is given twice"),
@@ -158,18 +176,28 @@ def test_the_key_comes_from_the_environment_unless_one_is_given(server, monkeypa
         client.modules()
 
 
-def test_threads_that_share_a_client_get_their_own_rows(client):
+def test_threads_that_share_a_client_get_their_own_rows(server):
     xs = [random_rows(1 + seed % 3, 8, seed=seed) for seed in range(100)]
-    with ThreadPoolExecutor(8) as pool:
+    with Client(server.url, KEY) as client, ThreadPoolExecutor(8) as pool:
         ys = list(pool.map(lambda x: client.ffn(x, module="gated"), xs))
     assert_rows_close(torch.cat(ys), expected_ffn(GATED, "silu", torch.cat(xs))[0])
 
 
-def test_numpy_users_never_import_torch(server):
+def test_tasks_that_share_a_client_get_their_own_rows(server):
+    xs = [random_rows(1 + seed % 3, 8, seed=seed) for seed in range(300)]
+
+    async def main():
+        async with AsyncClient(server.url, KEY) as client:
+            return await asyncio.gather(*(client.ffn(x, module="gated") for x in xs))
+
+    assert_rows_close(torch.cat(asyncio.run(main())), expected_ffn(GATED, "silu", torch.cat(xs))[0])
+
+
+def test_numpy_users_import_neither_torch_nor_fastapi(server):
     program = f"""
 import sys
 from gatedffn.client import Client
 assert Client({server.url!r}, {KEY!r}).activation("relu", [-1, 2]).tolist() == [0, 2]
-assert "torch" not in sys.modules
+assert not {{"torch", "fastapi"}} & set(sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

@@ -1,4 +1,4 @@
-"""The two ways of offering load. In a closed loop clients wait for their answers; in an open one nobody does."""
+"""The two ways of offering load. In a closed loop clients wait for their responses; in an open one nobody does."""
 
 import asyncio
 import itertools
@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from time import perf_counter, process_time
 
+from gatedffn.client.nonblocking import Pool
 from gatedffn.commands.loadtest.plan import Load
 from gatedffn.commands.loadtest.samples import Sample
 from gatedffn.commands.loadtest.tally import Tally
-from gatedffn.commands.loadtest.wire import Links
 
 REFUSALS = (429, 503)
 MOST_IN_FLIGHT = 1000  # in an open loop; later requests wait in the tester, and that counts in their latency
@@ -22,9 +22,9 @@ PAUSE_SECONDS = 0.01  # a closed loop's client rests after a refusal, or it woul
 class Driver:
     """Offers one stage's load."""
 
-    def __init__(self, links: Links, samples: Sequence[Sample]) -> None:
-        self._links = links
-        self._samples = itertools.cycle(samples)
+    def __init__(self, pool: Pool, rounds: Sequence[Sequence[Sample]]) -> None:
+        """Each round has a sample for each module, in the order of a model's layers."""
+        self._pool, self._rounds = pool, rounds
         self.tally = Tally()
 
     async def offer(self, load: Load, seconds: float, timeout: float) -> None:
@@ -33,24 +33,24 @@ class Driver:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds + timeout), asyncio.TaskGroup() as tasks:
                 await loop(tasks, load.level, seconds)
-        tally.tester_cpu = (process_time() - cpu_began) / max(seconds, tally.last_answer - tally.began)
-        self._links.close()
+        tally.tester_cpu = (process_time() - cpu_began) / max(seconds, tally.last_response - tally.began)
+        self._pool.close()
 
     async def _closed_loop(self, tasks: asyncio.TaskGroup, clients: float, seconds: float) -> None:
-        async def client() -> None:
+        async def client(samples: Iterator[Sample]) -> None:
             while perf_counter() < self.tally.began + seconds:
-                if not await self._request():
+                if not await self._request(next(samples)):
                     await asyncio.sleep(PAUSE_SECONDS)
 
-        for _ in range(int(clients)):
-            tasks.create_task(client())
+        for number in range(int(clients)):
+            tasks.create_task(client(self._samples(number / clients)))
 
     async def _open_loop(self, tasks: asyncio.TaskGroup, rate: float, seconds: float) -> None:
         tally, slots, unblocked = self.tally, asyncio.Semaphore(MOST_IN_FLIGHT), 0.0
-        tally.unsent = math.ceil(round(rate * seconds, 6))
+        tally.unsent, samples = math.ceil(round(rate * seconds, 6)), self._samples(0)
 
         async def request(planned: float) -> None:
-            await self._request(planned)
+            await self._request(next(samples), planned)
             slots.release()
 
         with _fine_sleep() as sleep:
@@ -68,30 +68,34 @@ class Driver:
                 tally.unsent -= 1
                 tasks.create_task(request(planned))
 
-    async def _request(self, planned: float | None = None) -> bool:
+    def _samples(self, phase: float) -> Iterator[Sample]:
+        """Without end, from this share of the way through the rounds and the layers: real clients are not in step."""
+        rounds, layers = len(self._rounds), len(self._rounds[0])
+        for step in itertools.count(int(phase * rounds) * layers + int(phase * layers)):
+            yield self._rounds[step // layers % rounds][step % layers]
+
+    async def _request(self, sample: Sample, planned: float | None = None) -> bool:
         """Whether it was served. Its latency runs from `planned`, or else from the moment that it is sent."""
-        tally, sample, link = self.tally, next(self._samples), None
+        tally = self.tally
         try:
-            link = await self._links.take()
+            connection = await self._pool.take()
             began = planned or perf_counter()
-            status, body = await link.exchange(sample.message)
+            status, _, body = await connection.exchange([sample.message])
         except OSError as error:
-            tally.failures[error.strerror or str(error)] += 1
+            tally.failures[str(error)] += 1
             return False
         except asyncio.CancelledError:
-            tally.failures["no answer within --timeout"] += 1
-            if link:
-                link.transport.abort()
+            tally.failures["no response within --timeout"] += 1
             raise
-        tally.last_answer = perf_counter()
-        self._links.give_back(link)
+        tally.last_response = perf_counter()
+        self._pool.give_back(connection)
         if status in REFUSALS:
             tally.refused += 1
         elif status != 200:
             tally.failures[f"status {status}"] += 1
         elif sample.accepts(body):
             tally.right += 1
-            tally.latencies.add(tally.last_answer - began)
+            tally.latencies.add(tally.last_response - began)
         else:
             tally.wrong += 1
         return status == 200
@@ -99,7 +103,7 @@ class Driver:
 
 @contextmanager
 def _fine_sleep() -> Iterator[Callable[[float], Awaitable[None]]]:
-    """The event loop's timers keep to whole milliseconds, which is longer than many answers take. An alarm is finer."""
+    """The event loop's timers keep to whole milliseconds, and many responses take less. An alarm is finer."""
     loop, alarm = asyncio.get_running_loop(), asyncio.Event()
 
     async def sleep(seconds: float) -> None:

@@ -46,13 +46,15 @@ def _list(description: str, parse: Callable[[str], float]) -> Any:
 
 @dataclass(frozen=True)
 class Plan:
-    """Load a server, check its answers and measure it. Set GATEDFFN_API_KEY if it needs a key.
+    """Load a server, check its responses and measure it. Set GATEDFFN_API_KEY if it needs a key.
 
-    Exits with 1 if an answer is wrong, a request fails or a threshold is missed.
+    Exits with 1 if a response is wrong, a request fails or a threshold is missed.
     """
 
     url: Annotated[str, typer.Argument(metavar="URL", help="Such as http://127.0.0.1:8000.")]
-    module: Annotated[str | None, typer.Option(metavar="NAME", help="The server's first by default.")] = None
+    module: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The server's first by default. With --walk, a glob.")
+    ] = None
     rows: Annotated[int, typer.Option(min=1, metavar="N", help="Rows in a request.")] = 1
     encoding: Annotated[Literal["binary", "json"], typer.Option(help="Of the bodies.")] = "binary"
     dtype: Annotated[Literal["float32", "bfloat16", "float16"], typer.Option(help="Of the rows.")] = "float32"
@@ -63,10 +65,16 @@ class Plan:
     rate: Annotated[
         Sequence[float] | None, _list("Open loop: a stage for each rate, in requests/s.", _within(float, 0.01, 10**6))
     ] = None
+    walk: Annotated[
+        bool, typer.Option("--walk", help="Call every module in turn, as a client that generates tokens does.")
+    ] = False
+    top_k: Annotated[
+        int | None, typer.Option(min=1, metavar="K", help="A mixture's experts for each row; the model's own, or 8.")
+    ] = None
     seconds: Annotated[float, _number("S", "The length of a stage.", 0.01, 86400)] = 5
-    timeout: Annotated[float, _number("S", "The wait for an idle answer, or a stage's last.", 0.01, 3600)] = 10
+    timeout: Annotated[float, _number("S", "The wait for an idle response, or a stage's last.", 0.01, 3600)] = 10
     max_p99_ms: Annotated[float | None, _number("MS", "Fail if a stage's p99 is above this.", 0, 10**7)] = None
-    min_rps: Annotated[float | None, _number("N", "Fail if no stage answers this many requests/s.", 0, 10**7)] = None
+    min_rps: Annotated[float | None, _number("N", "Fail if no stage serves this many requests/s.", 0, 10**7)] = None
     max_refused: Annotated[
         float | None, _number("PERCENT", "Fail if more of a stage's requests are refused or unsent.", 0, 100)
     ] = None

@@ -38,7 +38,11 @@ def render(results: Results) -> str:
     )
     environment.filters |= {"figure": table.figure, "cells": table.cells}
     return environment.get_template("report.html").render(
-        results=results, headings=table.HEADINGS, plot=_plot(results.stages), width=WIDTH, height=HEIGHT
+        results=results,
+        headings=table.headings(results.stages[0].tokens_per_second is not None),
+        plot=_plot(results.stages),
+        width=WIDTH,
+        height=HEIGHT,
     )
 
 

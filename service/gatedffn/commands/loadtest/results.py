@@ -11,14 +11,17 @@ from gatedffn.commands.loadtest.tally import Tally
 
 BUSY_CORE = 0.9
 NOTICEABLE_LAG_MS = 1
+HELD_SHARE = 0.99  # of a stage's requests must be served, for the server to have held its load
+HELD_OVERRUN = 0.05  # of an open loop's length may go to clearing a backlog after its end
 
 
 class Stage(Struct, frozen=True):
     loop: Literal["closed", "open"]
     level: float  # clients, or planned requests/s
     seconds: float
-    requests_per_second: float  # this, the rows and the latencies count right answers alone
+    requests_per_second: float  # this, the rows and the latencies count right responses alone
     rows_per_second: float
+    tokens_per_second: float | None  # in a walk: rows that have passed every module
     p50_ms: float | None
     p99_ms: float | None
     p999_ms: float | None
@@ -33,6 +36,7 @@ class Stage(Struct, frozen=True):
     tester_cpu: float
     tester_lag_p99_ms: float | None
     tester_is_limit: bool
+    held: bool  # whether the server kept up with this load
 
     @property
     def load(self) -> Load:
@@ -47,7 +51,9 @@ class Results(Struct, frozen=True):
     url: str
     began: datetime
     version: str
-    module: dict[str, Any]
+    module: dict[str, Any]  # in a walk, the first
+    modules: int
+    top_k: int | None
     rows: int
     encoding: str
     dtype: str
@@ -58,21 +64,41 @@ class Results(Struct, frozen=True):
     faults: list[str]
     passed: bool
 
+    @property
+    def best(self) -> Stage | None:
+        """The stage with the highest throughput, of those whose load was held."""
+        held = [stage for stage in self.stages if stage.held]
+        return max(held, key=lambda stage: stage.requests_per_second, default=None)
 
-def summarise(plan: Plan, load: Load, tally: Tally, before: Mapping[str, float], after: Mapping[str, float]) -> Stage:
+    @property
+    def verdict(self) -> tuple[Literal["Passed", "Overloaded"], str]:
+        """For a test with no faults."""
+        right = f"{sum(stage.right for stage in self.stages):,} responses match the idle server's."
+        servers_fault = [stage for stage in self.stages if stage.refused or not stage.tester_is_limit]
+        if lost := [str(stage.load) for stage in servers_fault if not stage.held]:
+            return "Overloaded", f"The server did not hold {' or '.join(lost)}. Its {right}"
+        return "Passed", f"All {right}"
+
+
+def summarise(
+    plan: Plan, load: Load, tally: Tally, before: Mapping[str, float], after: Mapping[str, float], modules: int = 1
+) -> Stage:
     """`before` and `after` are the server's metrics."""
-    seconds = max(plan.seconds, tally.last_answer - tally.began)
-    p50, p99, p999 = map(tally.latencies.milliseconds, (50, 99, 99.9))
+    seconds = max(plan.seconds, tally.last_response - tally.began)
+    least, p50, p99, p999 = map(tally.latencies.milliseconds, (0, 50, 99, 99.9))
     lag = tally.lags.milliseconds(99)
     # An open loop may fill its core and still be on time: it does more in each turn as the rate grows.
     is_late = lag is not None and p99 is not None and lag > max(NOTICEABLE_LAG_MS, p99 / 4)
     fell_behind = is_late or (tally.unsent > 0 and not tally.held_up)
+    requests = tally.right + tally.wrong + tally.refused + tally.failures.total() + tally.unsent
+    backlog_seconds = seconds - plan.seconds - (least or 0) / 1e3 if load.loop == "open" else 0
     return Stage(
         loop=load.loop,
         level=load.level,
         seconds=seconds,
         requests_per_second=tally.right / seconds,
         rows_per_second=tally.right * plan.rows / seconds,
+        tokens_per_second=tally.right * plan.rows / seconds / modules if plan.walk else None,
         p50_ms=p50,
         p99_ms=p99,
         p999_ms=p999,
@@ -87,6 +113,7 @@ def summarise(plan: Plan, load: Load, tally: Tally, before: Mapping[str, float],
         tester_cpu=tally.tester_cpu,
         tester_lag_p99_ms=lag,
         tester_is_limit=fell_behind if load.loop == "open" else tally.tester_cpu > BUSY_CORE,
+        held=tally.right >= max(1, HELD_SHARE * requests) and backlog_seconds <= HELD_OVERRUN * plan.seconds,
     )
 
 
@@ -102,6 +129,10 @@ def find_warnings(stages: Sequence[Stage]) -> Iterator[str]:
             )
         if stage.unsent:
             yield f"{stage.load}: this rate was not kept up. {stage.unsent:,} of {stage.requests:,} were never sent."
+        if stage.refused and not stage.held:
+            yield f"{stage.load}: the server refused {stage.refused:,} of {stage.requests:,} requests."
+        elif stage.right == stage.requests > 0 and not stage.held:
+            yield f"{stage.load}: a backlog built up, as only {stage.requests_per_second:,.1f} requests/s were served."
 
 
 def find_faults(plan: Plan, stages: Sequence[Stage]) -> Iterator[str]:
@@ -110,12 +141,12 @@ def find_faults(plan: Plan, stages: Sequence[Stage]) -> Iterator[str]:
         yield from (f"{stage.load}: {fault}." for fault in _stage_faults(plan, stage))
     best = max(stage.requests_per_second for stage in stages)
     if plan.min_rps is not None and best < plan.min_rps:
-        yield f"The best stage answered {best:,.1f} requests/s, but --min-rps is {plan.min_rps:,.10g}."
+        yield f"The best stage served {best:,.1f} requests/s, but --min-rps is {plan.min_rps:,.10g}."
 
 
 def _stage_faults(plan: Plan, stage: Stage) -> Iterator[str]:
     if stage.wrong:
-        yield f"{stage.wrong:,} of {stage.wrong + stage.right:,} answers were wrong"
+        yield f"{stage.wrong:,} of {stage.wrong + stage.right:,} responses were wrong"
     if stage.failed:
         causes = "; ".join(f"{cause}: {count:,}" for cause, count in stage.failures.items())
         yield f"{stage.failed:,} of {stage.requests:,} requests failed ({causes})"

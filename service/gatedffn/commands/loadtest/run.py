@@ -1,30 +1,29 @@
-"""A load test from start to end: find the module, learn its answers, run each stage, and write the results."""
+"""A load test from start to end: find the modules, learn their responses, run each stage, and write the results."""
 
 import asyncio
 import gc
 import os
 import re
 import resource
-from contextlib import closing
+from contextlib import suppress
 from datetime import UTC, datetime
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
 from gatedffn import __version__
-from gatedffn.client import Client
-from gatedffn.client.connection import Connection
-from gatedffn.codecs import binary, text
+from gatedffn.client import Client, Info
+from gatedffn.client.http import Address
+from gatedffn.client.nonblocking import Pool
 from gatedffn.commands.loadtest import report, table, terminal
 from gatedffn.commands.loadtest.loops import MOST_IN_FLIGHT, Driver
 from gatedffn.commands.loadtest.plan import Load, Plan
 from gatedffn.commands.loadtest.results import Results, Stage, find_faults, find_warnings, summarise
-from gatedffn.commands.loadtest.samples import Sample, gather
+from gatedffn.commands.loadtest.samples import Sample, gather, top_k
 from gatedffn.commands.loadtest.tally import Tally
-from gatedffn.commands.loadtest.wire import Links
 from gatedffn.errors import GatedFFNError, SetupError
 
 RETRIES = 3  # while preparing; requests under load are never repeated
@@ -35,30 +34,35 @@ def run(plan: Plan) -> Results:
     _check_writable(plan.json)
     _check_writable(plan.report)
     _allow_connections(max(int(load.level) if load.loop == "closed" else MOST_IN_FLIGHT for load in plan.loads))
-    began, module = datetime.now(UTC).replace(microsecond=0), _find_module(plan)
-    media_type = binary.MEDIA_TYPE if plan.encoding == "binary" else text.MEDIA_TYPE
-    with closing(Connection(plan.url, None, plan.timeout, RETRIES, media_type)) as connection:
-        samples = gather(connection, plan, module)
-        terminal.print_heading(plan, module)
+    if re.search(r"[^/]/ffn/\w+$", plan.url):
+        raise SetupError("give the server's own URL, without /ffn, and choose the module with --module")
+    began = datetime.now(UTC).replace(microsecond=0)
+    with Client(plan.url, timeout=plan.timeout, retries=RETRIES) as client:
+        modules = _find_modules(client, plan)
+        k = next(filter(None, (top_k(plan, module) for module in modules)), None)
+        rounds = gather(client, plan, modules)
+        terminal.print_heading(plan, modules, k)
         stages, faults = [], []
         try:
             for load in plan.loads:
-                stages.append(_run_stage(plan, load, connection, samples))
+                stages.append(_run_stage(plan, load, client.address, rounds))
         except KeyboardInterrupt:
             if not stages:
                 raise
             faults.append(f"interrupted after {len(stages)} of {len(plan.loads)} stages")
     faults += find_faults(plan, stages)
     results = Results(
-        url=str(connection.url),
+        url=client.address.url,
         began=began,
         version=__version__,
-        module=module,
+        module=modules[0],
+        modules=len(modules),
+        top_k=k,
         rows=plan.rows,
         encoding=plan.encoding,
         dtype=plan.dtype,
-        distinct_requests=len(samples),
-        tolerance=samples[0].tolerance,
+        distinct_requests=len(rounds) * len(modules),
+        tolerance=max(sample.tolerance for sample in rounds[0]),
         stages=stages,
         warnings=list(find_warnings(stages)),
         faults=faults,
@@ -72,40 +76,44 @@ def run(plan: Plan) -> Results:
     return results
 
 
-def _find_module(plan: Plan) -> dict[str, Any]:
-    if re.search(r"[^/]/ffn/\w+$", plan.url):
-        raise SetupError("give the server's own URL, without /ffn, and choose the module with --module")
-    with Client(plan.url, timeout=plan.timeout, retries=RETRIES) as client:
-        modules = client.modules() if plan.module is None else [client.module(plan.module)]
-    if not modules:
+def _find_modules(client: Client, plan: Plan) -> list[Info]:
+    """The server lists a model's modules in the order of its layers."""
+    if plan.module is not None and not plan.walk:
+        return [client.module(plan.module)]
+    if not (modules := client.modules()):
         raise SetupError("the server has no modules")
-    return modules[0]
+    if not plan.walk:
+        return modules[:1]
+    if not (chosen := [each for each in modules if fnmatchcase(each["name"], plan.module or "*")]):
+        raise SetupError(f"--module matches no module; it must match a whole name, such as {modules[0]['name']}")
+    return chosen
 
 
-def _run_stage(plan: Plan, load: Load, connection: Connection, samples: list[Sample]) -> Stage:
+def _run_stage(plan: Plan, load: Load, address: Address, rounds: list[list[Sample]]) -> Stage:
     async def offer() -> Tally:
-        driver = Driver(Links(connection.url), samples)
+        driver = Driver(Pool(address, plan.timeout), rounds)
         progress = asyncio.create_task(terminal.show_progress(load, plan.seconds, driver.tally))
         await driver.offer(load, plan.seconds, plan.timeout)
         progress.cancel()
         return driver.tally
 
-    before = _read_metrics(connection)
+    before = _read_metrics(plan)
     gc.freeze()  # or a collection that walks everything imported would pass for the server's p99.9
     tally = uvloop.run(offer())
     gc.unfreeze()
-    stage = summarise(plan, load, tally, before, _read_metrics(connection))
+    stage = summarise(plan, load, tally, before, _read_metrics(plan), len(rounds[0]))
     terminal.print_row(table.cells(stage))
     return stage
 
 
-def _read_metrics(connection: Connection) -> dict[str, float]:
-    """Empty if there are none to be had: a proxy may hide them, and the server may have died."""
-    try:
-        families = text_string_to_metric_families(connection.request("GET", "/metrics", retry=False).decode())
-        return {sample.name: sample.value for family in families for sample in family.samples}
-    except (GatedFFNError, ValueError):
-        return {}
+def _read_metrics(plan: Plan) -> dict[str, float]:
+    """Summed over labels. Empty if there are none to be had: a proxy may hide them, and the server may have died."""
+    totals: dict[str, float] = {}
+    with suppress(GatedFFNError, ValueError), Client(plan.url, timeout=plan.timeout, retries=0) as client:
+        for family in text_string_to_metric_families(client.metrics()):
+            for sample in family.samples:
+                totals[sample.name] = totals.get(sample.name, 0) + sample.value
+    return totals
 
 
 def _check_writable(path: Path | None) -> None:

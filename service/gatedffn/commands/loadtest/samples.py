@@ -1,39 +1,39 @@
-"""The requests of a load test, each with the answer that it got while the server was idle."""
+"""The requests of a load test, each with the response that it got while the server was idle."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
-from urllib.parse import urlencode
 
 import numpy as np
 
-from gatedffn.client.connection import Connection
+from gatedffn.client import Client, Info
+from gatedffn.client.arguments import target
+from gatedffn.client.http import Request
 from gatedffn.codecs import FLOAT64, FLOATS, Array, binary, text
 from gatedffn.commands.loadtest.plan import Plan
-from gatedffn.commands.loadtest.wire import frame
 from gatedffn.errors import APIError, SetupError
+from gatedffn_kernels.tolerances import tolerance
 
 # Samples are gathered until one of these is reached.
 MOST_SAMPLES = 2048
 MOST_SECONDS = 2
 MOST_BYTES = 256 << 20
-FEWEST_SAMPLES = 2  # or one request's answer could pass for another's
+FEWEST_PER_MODULE = 2  # or one request's response could pass for another's
 
 MOST_ELEMENTS = 1 << 27
-ROW_ERROR = {"float32": 1e-5, "float16": 4e-3, "bfloat16": 2e-2}  # what the server promises, against float64
-GPU_FLOAT32_ROW_ERROR = 1e-4
+USUAL_TOP_K = 8
 
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    message: bytes
-    idle_body: bytes
+    message: bytes  # the whole request, ready to send
+    idle_body: bytearray
     idle_y: Array
     is_binary: bool
     tolerance: float
 
-    def accepts(self, body: bytes) -> bool:
-        """Whether each row is as near to the idle server's as two right answers must be."""
+    def accepts(self, body: bytearray) -> bool:
+        """Whether each row is as near to the idle server's as two right responses must be."""
         if body == self.idle_body:
             return True
         y = _read_y(body, self.is_binary)
@@ -45,35 +45,57 @@ class Sample:
             return bool((np.vecdot(error, error) <= self.tolerance**2 * np.vecdot(expected, expected)).all())
 
 
-def tolerance_for(dtype: str, device: str) -> float:
-    """A row's bits may depend on its batch, and two right answers may err in opposite directions."""
-    return 2 * (GPU_FLOAT32_ROW_ERROR if dtype == "float32" and device != "cpu" else ROW_ERROR[dtype])
-
-
-def gather(connection: Connection, plan: Plan, module: dict[str, Any]) -> list[Sample]:
-    """Requests of distinct random rows, sent one at a time. This warms the server up too."""
-    if plan.rows * module["d_model"] > MOST_ELEMENTS:
-        raise SetupError(f"--rows is {plan.rows}, but the most for this module is {MOST_ELEMENTS // module['d_model']}")
-    target = "/ffn?" + urlencode({"module": module["name"], "dtype": plan.dtype})
-    is_binary, tolerance = plan.encoding == "binary", tolerance_for(plan.dtype, module["device"])
+def gather(client: Client, plan: Plan, modules: Sequence[Info]) -> list[list[Sample]]:
+    """Rounds of requests with distinct random rows, one for each module in turn. This warms the server up too."""
+    most_rows = MOST_ELEMENTS // sum(module["d_model"] for module in modules)
+    if plan.rows > most_rows:
+        raise SetupError(f"--rows is {plan.rows}, but the most for this test is {most_rows}")
     random, ends_at = np.random.default_rng(0), time.monotonic() + min(MOST_SECONDS, plan.seconds)
-    samples: list[Sample] = []
+    rounds: list[list[Sample]] = []
     held = 0
-    while len(samples) < FEWEST_SAMPLES or (
-        len(samples) < MOST_SAMPLES and held < MOST_BYTES and time.monotonic() < ends_at
+    while len(rounds) < FEWEST_PER_MODULE or (
+        (len(rounds) + 1) * len(modules) <= MOST_SAMPLES and held < MOST_BYTES and time.monotonic() < ends_at
     ):
-        x = random.standard_normal((plan.rows, module["d_model"]), np.float32).astype(FLOATS[plan.dtype], copy=False)
-        body = b"".join(binary.encode({"x": x})) if is_binary else text.encode({"x": text.writable("x", x)})
-        answer = bytes(connection.request("POST", target, [body]))
-        y = _read_y(answer, is_binary)
-        if y is None or y.shape != (plan.rows, module["d_out"]) or not np.isfinite(y).all():
-            raise APIError(f"the idle server's answer is not {plan.rows} × {module['d_out']} finite numbers")
-        samples.append(Sample(frame(connection, target, body), answer, y, is_binary, tolerance))
-        held += len(body) + len(answer) + y.nbytes
-    return samples
+        rounds.append([_sample(client, plan, module, random) for module in modules])
+        held += sum(len(each.message) + len(each.idle_body) + each.idle_y.nbytes for each in rounds[-1])
+    return rounds
 
 
-def _read_y(body: bytes, is_binary: bool) -> Array | None:
+def top_k(plan: Plan, module: Info) -> int | None:
+    """How many experts a row goes to; None for a dense module."""
+    if not (experts := module.get("experts")):
+        return None
+    if plan.top_k and plan.top_k > experts:
+        raise SetupError(f"--top-k is {plan.top_k}, but {module['name']} has {experts} experts")
+    return int(plan.top_k or module["top_k"] or min(USUAL_TOP_K, experts))
+
+
+def _sample(client: Client, plan: Plan, module: Info, random: np.random.Generator) -> Sample:
+    x = random.standard_normal((plan.rows, module["d_model"]), np.float32).astype(FLOATS[plan.dtype], copy=False)
+    k, is_binary = top_k(plan, module), plan.encoding == "binary"
+    tensors = {"x": x} | (_routes(module, plan.rows, k, random) if k else {})
+    to = target("/ffn", module=module["name"], dtype=plan.dtype)
+    if is_binary:
+        request = Request("POST", to, binary.encode(tensors))
+    else:
+        request = Request("POST", to, [text.encode(tensors | {"x": text.writable("x", x)})], text.MEDIA_TYPE)
+    body = client.fetch(request)
+    y = _read_y(body, is_binary)
+    if y is None or y.shape != (plan.rows, module["d_out"]) or not np.isfinite(y).all():
+        raise APIError(f"the idle server's response is not {plan.rows} × {module['d_out']} finite numbers")
+    # A row's bits may depend on its batch, and two right responses may err in opposite directions.
+    allowed = 2 * tolerance(plan.dtype, module["device"])
+    return Sample(b"".join(client.address.format(request)), body, y, is_binary, allowed)
+
+
+def _routes(mixture: Info, rows: int, k: int, random: np.random.Generator) -> dict[str, Array]:
+    """As a balanced router's, over the whole layer. A slot whose expert is on another server is skipped."""
+    ids = np.ascontiguousarray(random.random((rows, mixture["experts"]), np.float32).argsort()[:, :k], np.int32)
+    ids[~np.isin(ids, mixture["expert_ids"])] = -1
+    return {"expert_ids": ids, "expert_weights": random.dirichlet(np.ones(k), rows).astype(np.float32)}
+
+
+def _read_y(body: bytearray, is_binary: bool) -> Array | None:
     try:
         return (binary.decode(body)[0] if is_binary else text.decode(body, ("y", "shape"))).get("y")
     except APIError:

@@ -2,23 +2,14 @@
 
 from gatedffn.commands.loadtest.results import Stage
 
-HEADINGS = (
-    "load",
-    "requests/s",
-    "rows/s",
-    "p50 ms",
-    "p99 ms",
-    "p99.9 ms",
-    "batch",
-    "refused",
-    "failed",
-    "wrong",
-    "tester CPU",
-)
+
+def headings(walk: bool) -> list[str]:
+    rates = ("requests/s", "tokens/s" if walk else "rows/s")
+    return ["load", *rates, "p50 ms", "p99 ms", "p99.9 ms", "batch", "refused", "failed", "wrong", "tester CPU"]
 
 
 def cells(stage: Stage) -> list[str]:
-    rates = (stage.requests_per_second, stage.rows_per_second)
+    rates = (stage.requests_per_second, stage.tokens_per_second or stage.rows_per_second)
     return [
         str(stage.load),
         *map(figure, (*rates, stage.p50_ms, stage.p99_ms, stage.p999_ms, stage.mean_batch_requests)),

@@ -34,9 +34,9 @@ class Tally:
     refused: int = 0
     failures: Counter[str] = field(default_factory=Counter)  # by cause
     unsent: int = 0  # planned, but still waiting their turn when the stage ended
-    held_up: int = 0  # had to wait for the server to answer an earlier one
-    latencies: Durations = field(default_factory=Durations)  # of the right answers
+    held_up: int = 0  # had to wait for the server to respond to an earlier one
+    latencies: Durations = field(default_factory=Durations)  # of the right responses
     lags: Durations = field(default_factory=Durations)  # how late the tester itself was in starting requests
     began: float = field(default_factory=perf_counter)
-    last_answer: float = 0
+    last_response: float = 0
     tester_cpu: float = 0  # as a share of one core

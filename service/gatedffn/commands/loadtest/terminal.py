@@ -4,11 +4,11 @@ import asyncio
 import sys
 from collections.abc import Sequence
 from time import perf_counter
-from typing import Any
 
+from gatedffn.client import Info
 from gatedffn.commands.loadtest.plan import Load, Plan
 from gatedffn.commands.loadtest.results import Results
-from gatedffn.commands.loadtest.table import HEADINGS, figure
+from gatedffn.commands.loadtest.table import figure, headings
 from gatedffn.commands.loadtest.tally import Tally
 from gatedffn.errors import quote
 
@@ -18,9 +18,12 @@ REFRESH_SECONDS = 0.2
 CLEAR_LINE = "\r\x1b[K"
 
 
-def print_heading(plan: Plan, module: dict[str, Any]) -> None:
-    print(f"{quote(module['name'], 200)}: {plan.rows} × {module['d_model']} {plan.dtype} a request, in {plan.encoding}")
-    print_row(HEADINGS)
+def print_heading(plan: Plan, modules: Sequence[Info], top_k: int | None) -> None:
+    first = modules[0]
+    names = quote(first["name"], 200) + (f" and {len(modules) - 1} more in turn" if len(modules) > 1 else "")
+    routes = f", each row to {top_k} experts" if top_k else ""
+    print(f"{names}: {plan.rows} × {first['d_model']} {plan.dtype} a request{routes}, in {plan.encoding}")
+    print_row(headings(plan.walk))
 
 
 def print_row(cells: Sequence[str]) -> None:
@@ -33,7 +36,10 @@ def print_verdict(results: Results) -> None:
     for fault in results.faults:
         print("FAILED:", fault)
     if results.passed:
-        print(f"Passed: all {sum(stage.right for stage in results.stages):,} answers match the idle server's.")
+        print(*results.verdict, sep=": ")
+    if best := results.best:
+        rate, p99 = figure(best.requests_per_second), figure(best.p99_ms)
+        print(f"Highest throughput held: {rate} requests/s at {best.load}, with a p99 of {p99} ms.")
 
 
 async def show_progress(load: Load, seconds: float, tally: Tally) -> None:

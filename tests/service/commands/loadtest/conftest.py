@@ -11,7 +11,6 @@ from gatedffn.commands.loadtest.run import run
 from support.mock import mocking
 
 MODULE = {
-    "name": "twice",
     "variant": "relu",
     "d_model": 4,
     "d_ff": 4,
@@ -36,13 +35,14 @@ def against():
     Under load it calls `fault(request, y, number)`, and answers with what that returns unless it is None.
     """
 
-    def test(fault=lambda request, y, number: y, *, module=None, delay=0, **flags):
+    def test(fault=lambda request, y, number: y, *, names=("twice",), described=None, delay=0, **flags):
         counts = Counter()
 
         def respond(request):
             counts[request.path] += 1
             if request.path == "/modules":
-                return request.answer(200, json.dumps({"modules": [MODULE | (module or {})]}).encode())
+                modules = [MODULE | {"name": name} | (described or {}) for name in names]
+                return request.answer(200, json.dumps({"modules": modules}).encode())
             if request.path == "/metrics":  # the tester reads them just before each stage
                 return request.answer(404)
             if request.headers["content-type"] == "application/json":

@@ -1,5 +1,7 @@
+import re
 import threading
 import time
+from itertools import pairwise
 
 import pytest
 
@@ -78,7 +80,7 @@ def test_refusals_are_counted_apart_and_never_repeated(against, status):
     [
         (lambda request: request.answer(500), "status 500"),
         (lambda request: request.hang_up(), "a dropped connection"),
-        (lambda request: request.wfile.write(b"nonsense\r\n") and None, "an answer that is not HTTP"),
+        (lambda request: request.wfile.write(b"nonsense\r\n") and None, "a response that is not HTTP"),
     ],
 )
 def test_a_failed_request_fails_the_test_and_the_stage_goes_on(against, fault, cause):
@@ -100,7 +102,7 @@ def test_a_server_that_closes_each_connection_loses_no_request(against):
 def test_a_server_that_never_answers_is_given_up(against, load):
     results = against(lambda *_: None, timeout=0.5, **load)
     stage = results.stages[0]
-    assert stage.failures == {"no answer within --timeout": 3 - stage.unsent}
+    assert stage.failures == {"no response within --timeout": 3 - stage.unsent}
     assert not results.passed
 
 
@@ -109,3 +111,24 @@ def test_a_tester_that_falls_behind_says_so(against, monkeypatch):
     results = against(rate=[1000], seconds=0.3)
     assert results.stages[0].tester_is_limit
     assert "the load tester itself was the limit" in results.warnings[0]
+
+
+def test_a_rate_that_builds_a_backlog_is_not_held_though_every_request_is_served(against):
+    results = against(one_at_a_time(0.02), rate=[2, 100], seconds=0.5)
+    assert [(stage.held, stage.right == stage.requests) for stage in results.stages] == [(True, True), (False, True)]
+    assert (results.verdict[0], results.best.level) == ("Overloaded", 2)
+
+
+def test_walking_clients_call_the_layers_in_order_and_are_not_in_step(against):
+    layers = {}
+
+    def note(request, y, number):
+        layers.setdefault(request.client_address, []).append(int(re.search(r"layers\.(\d+)", request.path)[1]))
+        return y
+
+    names = [*(f"layers.{number}" for number in range(6)), "another"]
+    results = against(note, names=names, walk=True, module="layers.*", concurrency=[3], rows=2, seconds=0.3)
+    assert sorted(each[0] for each in layers.values()) == [0, 2, 4]
+    assert {(b - a) % 6 for each in layers.values() for a, b in pairwise(each)} == {1}
+    (stage,) = results.stages
+    assert (results.faults, stage.tokens_per_second) == ([], pytest.approx(2 * stage.requests_per_second / 6))

@@ -26,7 +26,7 @@ def test_each_point_sits_where_the_axes_say_that_its_figures_are(against, tmp_pa
 
 def test_the_page_loads_nothing_and_a_servers_text_stays_text(against, tmp_path, capsys):
     name = "<script>alert(1)</script>\x1b[2J"
-    against(module={"name": name, "backend": "<img>"}, report=tmp_path / "page.html")
+    against(described={"name": name, "backend": "<img>"}, report=tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     assert "&lt;script&gt;alert(1)" in page
     assert not re.search(r"<script|<img|src=|url\(|@import|href=\"(?!data:)", page)
@@ -36,3 +36,21 @@ def test_the_page_loads_nothing_and_a_servers_text_stays_text(against, tmp_path,
 def test_a_test_with_no_right_answer_still_has_a_page(against, tmp_path):
     against(lambda request, *_: request.answer(429), report=tmp_path / "page.html")
     assert "no request was served" in (tmp_path / "page.html").read_text()
+
+
+def test_a_load_that_was_mostly_refused_is_neither_passed_nor_the_headline(against, tmp_path, capsys):
+    ports = []
+
+    def serve_few(request, y, number):
+        if request.client_address not in ports:
+            ports.append(request.client_address)
+        return y if ports.index(request.client_address) < 5 else request.answer(429)
+
+    results = against(serve_few, concurrency=[1, 16], delay=0.02, seconds=0.3, report=tmp_path / "page.html")
+    held, overloaded = results.stages
+    assert overloaded.requests_per_second > held.requests_per_second
+    assert (held.held, overloaded.held) == (True, False)
+    for shown in ((tmp_path / "page.html").read_text(), capsys.readouterr().out):
+        assert "Passed" not in shown
+        assert "did not hold 16 clients" in shown
+        assert re.search("Highest throughput held.* at 1 client", shown)

@@ -52,13 +52,13 @@ def test_an_undecodable_answer_is_wrong(against):
     ("device", "error", "passes"), [("cpu", 1.5e-5, True), ("cuda:0", 1.5e-4, True), ("cuda:0", 3e-4, False)]
 )
 def test_bits_may_vary_under_load_within_the_promised_accuracy(against, device, error, passes, encoding):
-    results = against(lambda _, y, n: y * np.float32(1 + error), module={"device": device}, encoding=encoding)
+    results = against(lambda _, y, n: y * np.float32(1 + error), described={"device": device}, encoding=encoding)
     assert results.passed == passes
 
 
 def test_an_idle_answer_of_the_wrong_shape_stops_the_test(against):
     with pytest.raises(APIError, match="not 1 × 5 finite numbers"):
-        against(module={"d_out": 5})
+        against(described={"d_out": 5})
 
 
 def test_every_row_sent_is_different(against):
