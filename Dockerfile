@@ -24,7 +24,9 @@ RUN install --directory --owner 10001 --group 10001 /cache/models /cache/kernels
 COPY --from=build /opt/gatedffn /opt/gatedffn
 
 # HOME and TMPDIR are on a volume too, so that the root may be read-only.
-ENV PATH=/opt/gatedffn/bin:$PATH \
+# GKE mounts the driver under /usr/local/nvidia, and leaves it to the image to look there.
+ENV PATH=/opt/gatedffn/bin:$PATH:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     GATEDFFN_HOST=0.0.0.0 \
     HF_HOME=/cache/models \
     NUMBA_CACHE_DIR=/cache/kernels/numba \

@@ -2,14 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: serve test lint
+# Test files run side by side, so a process's idle OpenMP threads must not spin on the cores that the others need.
+PYTEST := GOMP_SPINCOUNT=1000 $(BIN)/pytest --numprocesses=logical --maxprocesses=4 --dist=loadfile
+
+.PHONY: serve test test-slow lint
 
 # make serve ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 9000"
 serve: $(INSTALLED)
 	$(BIN)/gatedffn serve $(ARGS)
 
 test: $(INSTALLED)-dev
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# These download gigabytes, or build the package and the image.
+test-slow: $(INSTALLED)-dev
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .

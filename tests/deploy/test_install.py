@@ -10,6 +10,8 @@ import pytest
 from support.server import serving
 from support.tools import ROOT, run_tool
 
+pytestmark = pytest.mark.slow
+
 
 def built_wheel(folder):
     """It is built from the source distribution, and so vouches for both."""
@@ -36,10 +38,10 @@ def test_an_installed_package_serves_with_all_its_files(package, tmp_path):
     where = [home / "bin/python", "-c", "import gatedffn; print(gatedffn.__file__)"]
     assert subprocess.check_output(where, cwd=tmp_path, text=True).startswith(str(site))
 
-    # The Dockerfile's test pays for compiling the fused kernel in a new installation.
+    # The image's test pays for compiling the fused kernel in a new installation.
     with serving("--backend", "torch", command=[home / "bin/gatedffn"], cwd=tmp_path) as server:
-        answer = server.http.post("/activations/swiglu", json={"gate": 1, "up": 2})
-        assert answer.json()["y"] == pytest.approx(1.4621172)
+        response = server.http.post("/activations/swiglu", json={"gate": 1, "up": 2})
+        assert response.json()["y"] == pytest.approx(1.4621172)
         assert server.http.post("/ffn/swiglu", json={"x": [1, 2, 3, 4]}).json()["shape"] == [4]
         for page in ("/", "/static/explorer.js", "/docs", "/swagger/swagger-ui-bundle.js"):
             assert server.http.get(page).status_code == 200

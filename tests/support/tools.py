@@ -12,12 +12,15 @@ ROOT = Path(__file__).parents[2]
 SEARCHED = (str(ROOT / ".tools/bin"), sysconfig.get_path("scripts"), *os.get_exec_path())
 
 
+def unavailable(reason):
+    """Skips the test, or in CI fails it."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
 def find_tool(name):
-    """The program's path. Without it the test is skipped, or in CI fails."""
     path = shutil.which(name, path=os.pathsep.join(SEARCHED))
     if path is None:
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up(f"{name} is not installed; see .ci/install-tools")
+        unavailable(f"{name} is not installed; see .ci/install-tools")
     return path
 
 
