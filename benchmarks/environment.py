@@ -45,13 +45,17 @@ class Environment(NamedTuple):
 
 PEERS = Environment(ROOT / ".venv-peers", ("requirements-kernels.txt", "requirements-serving.txt"))
 TRITON = Environment(ROOT / ".venv-triton", ("requirements-triton.txt",), ("--no-deps",))
+CPU_PEERS = Environment(ROOT / ".venv-cpu-peers", ("requirements-cpu-peers.txt",), ("--no-deps",))
 
 
 def describe(*packages: str) -> str:
     """A sentence with the hardware, and the versions of gatedffn, torch and whichever of `packages` are installed."""
     cpu = torch.cpu.get_capabilities()["cpu_name"]
     cores, memory = len(psutil.Process().cpu_affinity()), psutil.virtual_memory().total / 2**30
-    versions, path = [f"Python {platform.python_version()}"], [*site.getsitepackages(), PEERS.packages, TRITON.packages]
+    versions, path = (
+        [f"Python {platform.python_version()}"],
+        [*site.getsitepackages(), *(each.packages for each in (PEERS, TRITON, CPU_PEERS))],
+    )
     for name in ("gatedffn", "torch", *packages):
         if found := next(iter(metadata.distributions(name=name, path=path)), None):
             versions.append(f"{name} {found.version}")

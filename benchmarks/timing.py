@@ -29,7 +29,7 @@ def microseconds(seconds: float) -> str:
 
 
 def _median(call: Callable[[], object], seconds: float) -> float:
-    _settle()
+    settle()
     batch = max(1, int(BATCH_SECONDS / min(_time(call, 1) for _ in range(2))))
     end = time.perf_counter() + seconds
     times = [_time(call, batch)]
@@ -45,7 +45,7 @@ def _time(call: Callable[[], object], count: int) -> float:
     return (time.perf_counter() - start) / count
 
 
-def _settle() -> None:
+def settle() -> None:
     """Waits, for up to a second, until the last contender's idle threads have stopped spinning."""
     for _ in range(int(1 / SETTLE_SECONDS)):
         used = time.process_time()

@@ -39,4 +39,4 @@ def to_array(tensor: Tensor) -> Array:
     """A tensor on another device is copied to the host."""
     if (dtype := _FOREIGN.get(tensor.dtype)) is not None:
         return tensor.detach().view(torch.int16 if dtype.itemsize == 2 else torch.uint8).numpy(force=True).view(dtype)
-    return tensor.numpy(force=tensor.requires_grad or not tensor.is_cpu or tensor.is_neg())  # forcing is slow
+    return tensor.numpy(force=True)

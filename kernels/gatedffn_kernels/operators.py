@@ -1,6 +1,6 @@
 """The kernels as torch operators, under `torch.ops.gatedffn`, so that tracers record a call rather than its result.
 
-torch's dispatcher costs more than a small kernel does, so a call that nothing `is_watched` by goes around it.
+torch's dispatcher costs more than a small kernel does, so a call goes around it unless it `is_watched`.
 """
 
 import os
@@ -11,16 +11,12 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import _C, Tensor
 from torch.autograd import forward_ad
 
 from gatedffn_kernels.inference import forward_only
 
 _LIBRARY = torch.library.Library("gatedffn", "FRAGMENT")  # type: ignore[no-untyped-call]
-
-# Each tracer, dispatch mode and torch.func transform turns on a dispatch key beyond these.
-_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect).add(torch._C.DispatchKey.ADInplaceOrView)
-_WATCHERS = ~_KEYS.raw_repr()
 
 
 def is_watched(*tensors: Tensor | None) -> bool:
@@ -30,7 +26,15 @@ def is_watched(*tensors: Tensor | None) -> bool:
     for each in tensors:
         if each is not None and type(each) is not Tensor:
             return True
-    return bool(torch._C._dispatch_tls_local_include_set().raw_repr() & _WATCHERS)
+    return bool(
+        _C._is_tracing()  # torch.jit.trace
+        or _C._len_torch_dispatch_stack()  # make_fx, fake tensors and other dispatch modes
+        or _C._are_functorch_transforms_active()
+        or (
+            _C._is_torch_function_mode_enabled()
+            and _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch)
+        )
+    )
 
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], in_autograd: bool = False) -> Any:
@@ -52,7 +56,7 @@ def _autograd(operator: Any, in_autograd: bool, x: Tensor, *rest: Any) -> Any:
         raise NotImplementedError(f"{operator.name()} is for inference and has no forward-mode derivative")
 
     def compute(x: Tensor) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
+        with _C._AutoDispatchBelowAutograd():
             return operator(x, *rest)
 
     if in_autograd and torch.is_grad_enabled() and any(each.requires_grad for each in (x, *others)):
