@@ -12,7 +12,8 @@ from gatedffn.loader.stamps import wait_until_settled
 from gatedffn.loader.tensor_file import Entry, TensorFile
 
 CONFIG = "config.json"
-CHECKPOINT_FILE = re.compile(r".*(\.safetensors|\.index(\..+)?\.json|config\.json)")
+INDEX_FILE = re.compile(r".*\.index(\..+)?\.json")
+CHECKPOINT_FILE = re.compile(rf".*\.safetensors|.*config\.json|{INDEX_FILE.pattern}")
 
 
 class Folder:
@@ -35,9 +36,10 @@ class Folder:
         """The SOURCE that names a file or subfolder."""
         return str(self.path / name)
 
-    def subfolders_with_models(self) -> list[str]:
-        configs = [*self.path.glob(f"*/{CONFIG}"), *self.path.glob(f"*/*/{CONFIG}")]
-        return sorted(str(each.parent.relative_to(self.path)) for each in configs)
+    def elsewhere(self) -> str:
+        """The end of a message about missing files: where else the model may be, if anywhere."""
+        subfolders = " or ".join(map(self.source, self._subfolders_with_models()[:8]))
+        return subfolders and f"; give the subfolder that holds the model: {subfolders}"
 
     def fetch(self, name: str) -> Path:
         return self.path / name
@@ -47,6 +49,10 @@ class Folder:
 
     def read(self, name: str, tensor: str, indices: Sequence[int] | None) -> Tensor:
         return self._open(name).read(tensor, indices)
+
+    def _subfolders_with_models(self) -> list[str]:
+        configs = [*self.path.glob(f"*/{CONFIG}"), *self.path.glob(f"*/*/{CONFIG}")]
+        return sorted(str(each.parent.relative_to(self.path)) for each in configs)
 
     def _open(self, name: str) -> TensorFile:
         if name not in self._opened:

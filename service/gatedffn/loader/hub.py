@@ -14,7 +14,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
 from torch import Tensor
 
-from gatedffn.errors import SetupError
+from gatedffn.errors import SetupError, quote
 from gatedffn.loader.folders import CONFIG, Folder
 from gatedffn.loader.tensor_file import Entry
 
@@ -39,7 +39,7 @@ class HubFolder(Folder):
         self.label = self.source("")
         self._cache = Path(constants.HF_HUB_CACHE).expanduser() / repo_folder_name(repo_id=repo, repo_type="model")
         self._ref = self._cache / "refs" / (asked or "main")
-        self._opened = {}
+        self._opened, self._is_from_cache = {}, False
         self._headers: dict[str, dict[str, Entry]] = {}  # of the files that are needed, but not downloaded yet
         with self._explained():
             self.revision, files = self._resolve()
@@ -48,13 +48,19 @@ class HubFolder(Folder):
         inside = (path for path in map(PurePosixPath, files) if path.is_relative_to(self.subfolder))
         self._files = [path.relative_to(self.subfolder) for path in inside]
         self.names = {path.parts[0] for path in self._files if path.parts}
+        if subfolder and not self.names:
+            raise SetupError(f"{repo} has no folder {quote(subfolder)} at commit {self.revision}")
         log.info("%s is commit %s", self.label, self.revision)
 
     def source(self, name: str) -> str:
         return str(self.repo / self.subfolder / name) + (f"@{self.asked}" if self.asked else "")
 
-    def subfolders_with_models(self) -> list[str]:
-        return sorted(str(path.parent) for path in self._files if path.name == CONFIG)
+    def elsewhere(self) -> str:
+        """Another program that asks for the config moves the cache's ref, though it may download no weights."""
+        others = sorted(each.name for each in self._cache.glob("snapshots/*") if each.name != self.revision)
+        if self._is_from_cache and others:
+            return f"; the cache also holds {' and '.join(map(self._pinned, others[:8]))}"
+        return super().elsewhere()
 
     def fetch(self, name: str) -> Path:
         """By commit, so that all files are of one version, and the cache's idea of the branch does not move."""
@@ -91,6 +97,12 @@ class HubFolder(Folder):
             self._move_ref()
         return data
 
+    def _subfolders_with_models(self) -> list[str]:
+        return sorted(str(path.parent) for path in self._files if path.name == CONFIG and len(path.parts) > 1)
+
+    def _pinned(self, commit: str) -> str:
+        return f"{self.repo / self.subfolder}@{commit}"
+
     def _resolve(self) -> tuple[str, list[str]]:
         """The commit, and the paths of its files."""
 
@@ -113,7 +125,7 @@ class HubFolder(Folder):
                     _reason(error),
                     self.label,
                 )
-        self.label = f"the cached copy of {self.label}"
+        self.label, self._is_from_cache = f"the cached copy of {self.label}", True
         snapshot = self._cache / "snapshots" / cached
         return cached, [str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()]
 
@@ -152,13 +164,12 @@ class HubFolder(Folder):
         try:
             yield
         except Exception as error:
-            raise SetupError(f"{self.label}{_explanation(error)}{self._way_out()}") from None
+            raise SetupError(f"{self.label}{_explanation(error)}{self._way_out(error)}") from None
 
-    def _way_out(self) -> str:
+    def _way_out(self, error: Exception) -> str:
         if commit := self._cached_commit():
-            pinned = f"{self.repo / self.subfolder}@{commit}"
-            return f"; to serve the cached copy, set HF_HUB_OFFLINE=1, or name its commit, as in {pinned}"
-        return "; the cache has no copy that HF_HUB_OFFLINE=1 or @commit could serve"
+            return f"; to serve the cached copy, set HF_HUB_OFFLINE=1, or name its commit, as in {self._pinned(commit)}"
+        return "; the cache has no copy for HF_HUB_OFFLINE=1 or @commit to serve" if _may_pass(error) else ""
 
 
 def _explanation(error: Exception) -> str:

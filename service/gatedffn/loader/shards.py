@@ -35,7 +35,8 @@ class Shards:
     def entry(self, name: str) -> Entry:
         filename = self.files[name]
         if filename not in self.folder.names:
-            raise SetupError(f"{self.folder.label} is missing the shard {quote(filename)}; copy or download it")
+            advice = "; copy or download it" if self.folder.revision is None else self.folder.elsewhere()
+            raise SetupError(f"{self.folder.label} is missing the shard {quote(filename)}{advice}")
         entries = self.folder.entries(filename)
         if filename not in self._strays:
             self._strays[filename] = [each for each in entries if self.files.get(each) != filename]
@@ -81,7 +82,7 @@ def _find_save(folder: Folder) -> str:
             + " or ".join(map(folder.source, saves))
         )
     if not saves:
-        raise SetupError(_no_weights(folder))
+        raise SetupError(_no_weights(folder) + folder.elsewhere())
     return saves[0]
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gatedffn.errors import SetupError, quote, suggest
 from gatedffn.loader.checkpoint import Checkpoint
-from gatedffn.loader.folders import CONFIG, Folder, file_names
+from gatedffn.loader.folders import CONFIG, INDEX_FILE, Folder, file_names
 from gatedffn.loader.lazy import LazyMixture, LazyWeights, Listing, MissingLayerError
 from gatedffn.loader.locations import RANDOM, split_alias
 from gatedffn.loader.module_file import read_module_file
@@ -27,7 +27,6 @@ HUB_ID = re.compile(
     r"(?:/(?P<file>\w[\w.-]*\.(?:safetensors|json))|/)?(?:@(?P<revision>\w[\w./+-]*))?",
     re.ASCII,
 )
-INDEX_FILE = re.compile(r".*\.index(\..+)?\.json")
 
 
 def find_modules(sources: Sequence[str], only: Sequence[str] = (), activation: str | None = None) -> list[LazyWeights]:
@@ -127,14 +126,12 @@ def _list_checkpoint(folder: Folder, filename: str | None = None) -> Listing:
     if CONFIG in folder.names:
         return Checkpoint(folder, filename).listing()
     if "adapter_config.json" in folder.names:
-        advice = "it holds a PEFT adapter, so merge that into its model with merge_and_unload(), and save the result"
-    elif subfolders := folder.subfolders_with_models():
-        advice = "give the subfolder that holds the model: " + " or ".join(map(folder.source, subfolders[:8]))
-    elif folder.revision is None:
-        advice = "for module files, give each file, or use --store"
+        advice = "; it holds a PEFT adapter, so merge that into its model with merge_and_unload(), and save the result"
+    elif any(name.endswith(".gguf") for name in folder.names):
+        advice = "; it holds GGUF files, so give the safetensors checkpoint that they were made from"
     else:
-        advice = "it is not a transformers checkpoint"
-    raise SetupError(f"{folder.label} has no {CONFIG}, which says what a model's tensors compute; {advice}")
+        advice = folder.elsewhere() or ("" if folder.revision else "; for module files, give each file, or use --store")
+    raise SetupError(f"{folder.label} has no {CONFIG}, which says what a model's tensors compute{advice}")
 
 
 def _list_file(path: Path, activation: str | None) -> Listing:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 from torch import Tensor
 
@@ -58,6 +58,12 @@ class Tensors:
         self.extra_biases = method is METHODS["gptq"]  # AutoGPTQ gives one to each layer, whether the model has or not
         self.meta = Reader(folder.label, shards.meta, partial(self._projection, True))
         self.data = Reader(folder.label, shards.read, partial(self._projection, False))
+
+    @cached_property
+    def quantized(self) -> set[str]:
+        """The names of the weights that are stored quantised. This reads the header of every shard that has one."""
+        codes = {name: self._shards.meta(parts[self._codes(name)]) for name, parts in self._parts.items()}
+        return {name for name, tensor in codes.items() if tensor.dtype not in FLOATS}
 
     def shape(self, name: str) -> tuple[int, ...]:
         """As it is stored. The last two sizes of a quantised weight are those of its packed codes."""

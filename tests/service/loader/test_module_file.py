@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch.nn.functional import silu
 
 from gatedffn.errors import SetupError
 from gatedffn.loader import find_modules
@@ -44,6 +45,21 @@ def test_a_module_file_is_one_module_named_after_it(path, metadata, extra, activ
     assert_computes(block, TENSORS, activation, **parameters)
 
 
+@pytest.mark.parametrize(
+    ("metadata", "hidden"),
+    [
+        ({"limit": "0.5"}, lambda gate, up: silu(gate.clamp(max=0.5)) * up.clamp(-0.5, 0.5)),
+        ({"limit": "0.5", "clamp": "activation"}, lambda gate, up: silu(gate).clamp(max=0.5) * up.clamp(-0.5, 0.5)),
+        ({"up_offset": "1"}, lambda gate, up: silu(gate) * (up + 1)),
+    ],
+)
+def test_clamps_are_read_from_the_metadata(path, metadata, hidden):
+    save_file(TENSORS, path, {"activation": "swiglu", **metadata})
+    t = {name: tensor.double() for name, tensor in TENSORS.items()}
+    gate, up = (X.double() @ t[f"w_{role}"] + t[f"b_{role}"] for role in ("gate", "up"))
+    assert_rows_close(FusedFFN(read_module_file(path, "m").load())(X), hidden(gate, up) @ t["w_down"] + t["b_down"])
+
+
 def test_a_state_dict_is_read_as_out_by_in_even_when_square(path):
     state = {
         f"{name[2:]}_proj.{'weight' if name[0] == 'w' else 'bias'}": t.t().contiguous() for name, t in TENSORS.items()
@@ -81,6 +97,12 @@ def test_the_flag_may_repeat_what_the_file_says(path, flag):
         (PLAIN | {"w_up_scale": ALPHAS}, {"activation": "relu"}, None, "'w_up_scale' is not one of an FFN's tensors"),
         (PLAIN | {"w_up": torch.ones(6, 6, dtype=torch.int8)}, {"activation": "relu"}, None, "w_up is int8"),
         (PLAIN, {"activation": "relu", "swiglu_limit": "10"}, None, "sets 'swiglu_limit'"),
+        (PLAIN, {"activation": "swish", "Beta": "5"}, None, "has 'Beta', .* did you mean beta"),
+        (PLAIN, {"Activation": "gelu"}, "relu", "did you mean activation"),
+        (PLAIN, {"activation": "relu", "limit": "7"}, None, "there is no gate"),
+        (TENSORS, {"activation": "silu", "limit": "7,5"}, None, "limit in the metadata is '7,5'"),
+        (TENSORS, {"activation": "silu", "limit": "0"}, None, "must be a positive number"),
+        (TENSORS, {"activation": "silu", "limit": "7", "clamp": "up"}, None, "must be 'gate' or 'activation'"),
     ],
 )
 def test_a_file_whose_maths_is_in_doubt_is_refused(path, tensors, metadata, flag, message):

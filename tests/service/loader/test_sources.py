@@ -11,14 +11,14 @@ def llama(tmp_path_factory):
 
 
 def names(*sources, **options):
-    return [block.name for block in find_modules([str(each) for each in sources], **options)]
+    return [module.name for module in find_modules([str(each) for each in sources], **options)]
 
 
-def test_no_sources_give_no_blocks():
+def test_no_sources_give_no_modules():
     assert names() == []
 
 
-def test_blocks_come_in_the_order_of_their_sources_and_then_of_their_layers(llama):
+def test_modules_come_in_the_order_of_their_sources_and_then_of_their_layers(llama):
     layers = [f"z.model.layers.{layer}.mlp" for layer in range(12)]
     assert names(f"z={llama}", "random:relu:4x8") == [*layers, "random.relu.4x8"]
 
@@ -31,6 +31,25 @@ def test_only_matches_whole_names_with_their_alias(llama):
 def test_each_glob_must_match_something(llama):
     with pytest.raises(SetupError, match=r"--only 'layers\.3' matches no module; .* such as model\.layers\.0\.mlp"):
         names(llama, only=["*.1.mlp", "layers.3"])
+
+
+@pytest.mark.parametrize(
+    ("only", "ids"),
+    [
+        (["*.experts"], range(12)),
+        (["*"], range(12)),
+        (["*.1?", "*.experts.2"], [2, 10, 11]),
+        (["a.*.3", "*s"], range(12)),
+    ],
+)
+def test_only_matches_a_mixture_or_its_experts(only, ids):
+    (mixture,) = find_modules(["a=random:swiglu:4x8x12"], only=only)
+    assert mixture.shapes.spec.expert_ids == tuple(ids)
+
+
+def test_an_expert_that_the_layer_lacks_matches_nothing():
+    with pytest.raises(SetupError, match=r"--only '\*\.experts\.12' matches no module"):
+        names("random:swiglu:4x8x12", only=["*.experts.11", "*.experts.12"])
 
 
 def test_two_modules_cannot_share_a_name(llama):
@@ -57,6 +76,7 @@ def test_the_activation_flag_cannot_override_a_config(llama):
         ("{folder}/config.json", "holds no weights; give its folder"),
         ("./nowhere", "no such file or folder as './nowhere'"),
         ("nowhere.safetensors", "no such file or folder as"),
+        ("nowhere/model.safetensors", "no such file or folder as"),
         ("a=/" + "x" * 5000, "no such file or folder as"),
         ("a=", "a SOURCE is empty"),
         ("https://models.example/google/flan-t5-small", "is a URL; give a model's id"),

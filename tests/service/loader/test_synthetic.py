@@ -6,6 +6,7 @@ import torch
 from gatedffn.errors import SetupError
 from gatedffn.loader import demo_modules, find_modules
 from gatedffn_kernels import FusedFFN
+from gatedffn_kernels.spec import QUANTIZED_FORMATS
 from support.maths import EXACT, GATED_NAMES, random_rows
 
 
@@ -47,6 +48,30 @@ def test_a_random_module_is_seeded_and_keeps_its_answers_near_the_size_of_its_in
     assert 0.3 < FusedFFN(first)(random_rows(8, 256)).std() < 1
 
 
+@pytest.mark.parametrize("format", QUANTIZED_FORMATS)
+def test_a_random_module_in_a_quantised_format_has_weights_of_the_usual_size(format):
+    (module,) = find_modules([f"random:swiglu:300x257:{format}"])
+    weights = module.load()
+    assert (module.name, weights.spec.format) == (f"random.swiglu.300x257.{format}", format)
+    assert (weights.spec, weights.nbytes) == (module.shapes.spec, module.shapes.nbytes)
+    for projection in weights.projections:
+        w = projection.dequantize() * projection.d_in**0.5
+        assert abs(w.mean()) < 0.03
+        assert 0.7 < w.std() < 1.4
+
+
+@pytest.mark.parametrize("format", ["bfloat16", "fp8", "nvfp4"])
+def test_an_expert_of_a_random_mixture_is_the_same_whichever_others_are_held(format):
+    source = f"random:swiglu:32x48x12:{format}"
+    (whole,), (part,) = find_modules([source]), find_modules([source], only=["*.experts.[37]", "*.experts.11"])
+    assert whole.name == part.name == f"random.swiglu.32x48x12.{format}.experts"
+    assert (part.shapes.spec.experts, part.shapes.spec.expert_ids) == (12, (3, 7, 11))
+    all_experts, some = whole.load(), part.load()
+    assert (some.spec, some.nbytes) == (part.shapes.spec, part.shapes.nbytes)
+    assert some.down.dequantize().equal(all_experts.down.dequantize()[[3, 7, 11]])
+    assert not some.down.dequantize()[0].equal(some.down.dequantize()[1])
+
+
 def test_a_vast_random_module_is_described_without_being_made():
     assert find_modules(["random:swiglu:10000000x10000000"])[0].shapes.nbytes == 3 * 4 * 10**14
 
@@ -55,6 +80,7 @@ def test_a_vast_random_module_is_described_without_being_made():
     ("source", "message"),
     [
         ("random:swiglu", "must be random:VARIANT:D_MODELxD_FF"),
+        ("random:swiglu:4x8x0", "must be random:"),
         ("random:swiglu:0x8", "must be random:"),
         ("random:swiglu:4x8:int3", "FORMAT is one of float32, bfloat16, float16"),
         ("random:swigul:4x8", "try swiglu"),

@@ -54,10 +54,8 @@ def mxfp4(parts: Parts, _: Config) -> Projection:
 
 def gptq(parts: Parts, settings: Config) -> Projection:
     """`qweight` [K · bits / 32, N] less `qzeros` [groups, N · bits / 32], times `scales` [groups, N]"""
-    settings = _with_overrides(settings, parts.module)
+    settings = _with_overrides(settings, parts.module, (4, 8))
     bits = settings.get("bits", 4)
-    if bits not in (4, 8):
-        raise InputError(f"it has {bits} bits, but gatedffn computes 4 or 8")
     words = parts.matrix("qweight", torch.int32)
     projection = _with_group_scales(integer_codes(words.mT, bits, len(words) * 32 // bits), parts, settings)
     zeros = unpack(_packed_zeros(projection, parts, bits), bits)[:, : projection.d_out]
@@ -74,7 +72,7 @@ def awq(parts: Parts, settings: Config) -> Projection:
     def columns(words: Tensor) -> Tensor:  # a word holds columns 0, 2, 4, 6, 1, 3, 5, 7
         return unpack(words, 4).view(len(words), -1, 2, 4).mT.flatten(1)
 
-    settings = _with_overrides(settings, parts.module)
+    settings = _with_overrides(settings, parts.module, (4,))
     nibbles = columns(parts.matrix("qweight", torch.int32))
     codes = Projection(pack_nibbles(nibbles), encoding="int4", odd=len(nibbles) % 2 == 1)
     projection, symmetric = _with_group_scales(codes, parts, settings), not settings.get("zero_point", True)
@@ -118,12 +116,15 @@ def _scaled_after_the_sum(codes: Projection, parts: Parts, name: str) -> Project
     return replace(codes, scale=(parts.matrix_scale if is_one else parts.output_scales)(name, codes.d_out))
 
 
-def _with_overrides(settings: Config, module: str) -> Config:
+def _with_overrides(settings: Config, module: str, widths: tuple[int, ...]) -> Config:
     """GPTQModel's `dynamic` has settings for the modules that match each pattern. The first match counts."""
     dynamic = settings.section("dynamic")
     for pattern in dynamic.values:
         if not pattern.startswith("-:") and matches(pattern.removeprefix("+:"), module):
-            return replace(settings, values=settings.values | dynamic.get(pattern, {}))
+            settings = replace(settings, values=settings.values | dynamic.get(pattern, {}))
+            break
+    if (bits := settings.get("bits", 4)) not in widths:
+        raise InputError(f"it has {bits} bits, but gatedffn computes {' or '.join(map(str, widths))}")
     return settings
 
 
