@@ -1,4 +1,4 @@
-"""Tiny checkpoints written by transformers, and transformers' own answer for each of their FFN blocks."""
+"""Tiny checkpoints written by transformers, and transformers' own result for each of their FFNs."""
 
 import json
 import re
@@ -7,44 +7,63 @@ from functools import partial
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModel
+from transformers import AutoConfig
 from transformers.models.auto import modeling_auto
 
-from gatedffn_kernels import FusedFFN
+from gatedffn_kernels import FusedExperts, FusedFFN
 from support.maths import assert_rows_close, random_rows
 
-D_MODEL, D_FF, LAYERS, EXPERTS, VOCABULARY = 16, 24, 2, 4, 32
+D_MODEL, D_FF, LAYERS, EXPERTS, TOP_K, VOCABULARY = 16, 24, 2, 4, 2, 32
 
 HEADS = (
     modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_TEXT_TO_WAVEFORM_MAPPING_NAMES,
     modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
 )
-# Where transformers names a block in memory otherwise than in the files that it saves.
-SAVED_AS = {
-    "vit": (r"layers\.(\d+)\.mlp", r"encoder.layer.\1"),
-    "mixtral": (r"\.mlp\.", ".block_sparse_moe."),
+# What some types need besides the sizes below.
+SETTINGS = {
+    "cohere_compass_text": {"rope_parameters": {"full_attention": None}},
+    "dots1": {"n_shared_experts": 1},
+    "dots3_note_audio_encoder": {"adapter_input_size": D_MODEL, "adapter_output_size": D_MODEL},
+    "dots3_note_vision_encoder": {
+        "pyramid_num_routed": [0] * LAYERS,
+        "adapter_in_dim": D_MODEL,
+        "adapter_out_dim": D_MODEL,
+    },
+    "emu3": {"vocabulary_map": {}},
+    "gemma4_text": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0},
+    "glm5_next_text": {"qk_rope_head_dim": 0},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "nemotron_h": {"hybrid_override_pattern": "-E*"},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * LAYERS},
+    "zaya": {"num_experts_per_tok": 1},
 }
-LANGUAGE_MODEL_SAVED_AS = (r"^(model\.)?language_model", "language_model.model")
+LANGUAGE_SECTIONS = ("text_config", "decoder")
+OTHER_TOWERS = re.compile(r"vis(ion|ual)|audio|image_e|whisper_enc|text_enc|depth_dec|vqmodel|projector|connector")
 
 
 def _sizes(d_ff):
     """Every spelling of each size. A config takes those that it has."""
     spellings = {
-        "hidden_size n_embd d_model dim embedding_size pooler_hidden_size": D_MODEL,
+        "hidden_size n_embd d_model dim emb_dim embedding_size pooler_hidden_size word_embed_proj_dim": D_MODEL,
         "intermediate_size moe_intermediate_size shared_expert_intermediate_size n_inner d_ff hidden_dim ffn_dim "
-        "ffn_hidden_size encoder_ffn_dim decoder_ffn_dim": d_ff,
-        "num_hidden_layers n_layer n_layers num_layers num_decoder_layers encoder_layers decoder_layers": LAYERS,
+        "ffn_hidden_size encoder_ffn_dim decoder_ffn_dim dff dim_ff d_inner feed_forward_size intermediate_size_mlp "
+        "expert_ffn_hidden_size shared_intermediate_size dense_intermediate_size shared_experts_intermediate_size "
+        "moe_shared_expert_intermediate_size": d_ff,
+        "num_hidden_layers n_layer n_layers num_layers num_decoder_layers num_encoder_layers encoder_layers "
+        "decoder_layers depth": LAYERS,
         "num_attention_heads num_key_value_heads n_head n_heads num_heads encoder_attention_heads "
-        "decoder_attention_heads num_experts_per_tok": 2,
-        "num_experts num_local_experts n_routed_experts": EXPERTS,
+        "decoder_attention_heads mamba_n_heads": 2,
+        "num_experts num_local_experts n_routed_experts moe_num_experts": EXPERTS,
+        "num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts": TOP_K,
         "head_dim d_kv kv_lora_rank q_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim rotary_dim": 8,
-        "n_group topk_group first_k_dense_replace bos_token_id eos_token_id decoder_start_token_id": 1,
+        "n_group topk_group first_k_dense_replace num_dense_layers bos_token_id eos_token_id decoder_start_token_id": 1,
         "vocab_size max_position_embeddings n_positions image_size": VOCABULARY,
-        "word_embed_proj_dim": D_MODEL,
         "pad_token_id": 0,
         "mlp_ratio": 1 if d_ff == D_MODEL else 2,
         "attention_types": [[["global"], LAYERS]],
@@ -52,30 +71,43 @@ def _sizes(d_ff):
     return {name: size for names, size in spellings.items() for name in names.split()}
 
 
-def tiny_config(model_type, d_ff=D_FF, **settings):
-    kind = transformers.CONFIG_MAPPING[model_type]
-    if "text_config" in kind.sub_configs:
-        usual = kind()
-        text = tiny_config(usual.text_config.model_type, d_ff, **settings)
-        vision = tiny_config(usual.vision_config.model_type)
-        return kind(text_config=text.to_dict(), vision_config=vision.to_dict())
+def _tiny_settings(kind, d_ff):
     sizes = {name: size for name, size in _sizes(d_ff).items() if name in kind.__dataclass_fields__}
-    return kind(**sizes | settings)
+    return sizes | SETTINGS.get(kind.model_type, {})
 
 
-def tiny_model(model_type, head=True, d_ff=D_FF, **settings):
+def tiny_config(model_type, d_ff=D_FF, **settings):
+    """The settings go to the language model, wherever it is."""
+    kind = transformers.CONFIG_MAPPING[model_type]
+    if not any(section in kind.sub_configs for section in LANGUAGE_SECTIONS):
+        return kind(**_tiny_settings(kind, d_ff) | settings)
+    sections = {}
+    for section, spec in kind.sub_configs_defaults.items():
+        part = transformers.CONFIG_MAPPING[spec.model_type] if spec.config_class is AutoConfig else spec.config_class
+        own = settings if section in LANGUAGE_SECTIONS else {}
+        sections[section] = part(**_tiny_settings(part, d_ff) | own)
+    return kind(**sections, **SETTINGS.get(model_type, {}))
+
+
+def model_class(config, head=True):
+    """With a head or without one, where the type has both."""
+    bare = modeling_auto.MODEL_MAPPING_NAMES
+    mappings = (*HEADS, bare) if head or "musicgen" in config.model_type else (bare, *HEADS)  # its bare class is broken
+    return getattr(transformers, next(each[config.model_type] for each in mappings if config.model_type in each))
+
+
+def randomise(model):
     """Every parameter is random, biases included, and large enough to tell the two GELUs apart."""
-    config = tiny_config(model_type, d_ff, **settings)
-    if head:
-        names = next(mapping[model_type] for mapping in HEADS if model_type in mapping)
-        model = getattr(transformers, names)(config)
-    else:
-        model = AutoModel.from_config(config)
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.normal_(std=0.4, generator=generator)
     return model.eval()
+
+
+def tiny_model(model_type, head=True, d_ff=D_FF, **settings):
+    config = tiny_config(model_type, d_ff, **settings)
+    return randomise(model_class(config, head)(config))
 
 
 def write_checkpoint(folder, model_type, **options):
@@ -95,7 +127,7 @@ def edit_config(folder, drop=(), **settings):
     """Changes the language model's settings, wherever they are."""
     path = folder / "config.json"
     config = json.loads(path.read_text())
-    section = config.get("text_config", config)
+    section = next((config[name] for name in LANGUAGE_SECTIONS if name in config), config)
     for name in drop:
         section.pop(name, None)
     section.update(settings)
@@ -108,41 +140,73 @@ def edit_tensors(path, changes):
     save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, path, {"format": "pt"})
 
 
-def _expert(experts, index, x):
-    return experts(x, torch.full((len(x), 1), index), torch.ones(len(x), 1, dtype=x.dtype))
+def _llama4_experts(experts, x, expert_ids, expert_weights):
+    """As Llama4TextMoe calls them: every expert gets every row, times a score that is 0 unless it was picked."""
+    scores = x.new_zeros(len(x), experts.num_experts).scatter(1, expert_ids, expert_weights)
+    return experts((scores.T[..., None] * x).flatten(0, 1)).unflatten(0, (-1, len(x))).sum(0)
 
 
-def _functions(name, module):
+def _function(module):
+    """What a submodule computes between its norm and its residual, if it is an FFN or holds one."""
     kind, children = type(module).__name__, dict(module.named_children())
-    if kind.endswith("Experts"):
-        return {f"{name}.{index}": partial(_expert, module, index) for index in range(module.num_experts)}
-    if kind == "BloomMLP":
-        return {name: lambda x: module(x, residual=torch.zeros_like(x))}
-    if kind.endswith(("MLP", "FFN", "ActDense")):
-        return {name: module}
-    if "intermediate" in children:
-        return {name: lambda x: module.output.dense(module.intermediate(x))}
-    if "fc1" in children:
-        return {name: lambda x: module.fc2(module.activation_fn(module.fc1(x)))}
-    return {}
+    if kind == "Llama4TextExperts":
+        return partial(_llama4_experts, module)
+    if kind in ("BloomMLP", "MptMLP"):
+        return lambda x: module(x, residual=torch.zeros_like(x))
+    if kind == "MoshiGatingMLP":
+        return lambda x: module(x[None])[0]
+    if kind == "XLNetFeedForward":
+        return lambda x: module.layer_2(module.activation_function(module.layer_1(x)))
+    if kind == "ChunkReformerFeedForward":
+        return lambda x: module.output(module.dense(x))
+    if kind == "TransformerFFN":  # XLM's
+        return module.ff_chunk
+    if kind == "Sequential" and [type(each).__name__ for each in module] == ["Linear", "ReLU", "Linear"]:  # CTRL's
+        return module
+    if re.search("(MLP|Mlp|FFN|ActDense|FeedForward|Experts)$", kind):
+        is_part = re.search("Router|GateMLP|ChunkReformer", kind) or "experts" in children
+        return None if is_part else module
+    if hasattr(first := children.get("intermediate"), "intermediate_act_fn"):
+        return lambda x: module.output.dense(first.intermediate_act_fn(first.dense(x)))
+    if "fc1" in children and hasattr(module, "activation_fn"):
+        return lambda x: module.fc2(module.activation_fn(module.fc1(x)))
+    return None
 
 
-def ffn_blocks(model, in_memory_names=False):
-    """Each FFN of a transformers model as a function of rows, by its name in the model's checkpoint."""
-    pattern, replacement = SAVED_AS.get(model.config.model_type, LANGUAGE_MODEL_SAVED_AS)
-    blocks = {}
-    for name, module in model.named_modules():
-        if "vision_tower" not in name:
-            blocks |= _functions(name, module)
-    return blocks if in_memory_names else {re.sub(pattern, replacement, name): ffn for name, ffn in blocks.items()}
+def ffn_blocks(model):
+    """Each FFN of a transformers language model, by its submodule's name.
+
+    A dense FFN is a function of rows, and a name that ends in `.experts` is one of rows, ids and weights.
+    """
+    functions = {name: _function(module) for name, module in model.named_modules() if not OTHER_TOWERS.search(name)}
+    return {name: function for name, function in functions.items() if function is not None}
 
 
-def assert_blocks_match(blocks, model, in_memory_names=False):
-    """The blocks are the model's FFNs, all of them, and compute what transformers does."""
-    expected = ffn_blocks(model, in_memory_names)
-    assert {block.name for block in blocks} == set(expected)
-    x = random_rows(5, D_MODEL)
-    for block in blocks:
-        weights = block.load()
-        assert (weights.spec, weights.nbytes) == (block.shapes.spec, block.shapes.nbytes)
-        assert_rows_close(FusedFFN(weights)(x), expected[block.name](x).detach().double())
+def random_inputs(spec):
+    """Rows of many sizes, of which the largest pass any clamp, and for a mixture their routes."""
+    x = random_rows(12, spec.d_model) * 2 ** torch.arange(-1, 5, 0.5)[:, None]
+    if not spec.experts:
+        return (x,)
+    picks = random_rows(len(x), len(spec.expert_ids), seed=2).argsort()[:, :TOP_K]
+    return x, torch.tensor(spec.expert_ids)[picks], random_rows(*picks.shape, seed=3).abs() + 0.1
+
+
+def _position(name):
+    """What is the same in a module's name on disk and in memory."""
+    half = re.findall("encoder(?=.(?:layers|block))|decoder(?=.(?:layers|block))|[LH]_module", name)
+    return half, re.findall(r"\.(\d+)", name), "shared" in name, name.endswith(".experts")
+
+
+def assert_blocks_match(modules, model):
+    """The modules are the model's FFNs, all of them, and compute what transformers does. The model becomes float64."""
+    model.double().set_experts_implementation("eager")
+    expected = sorted(ffn_blocks(model).items(), key=lambda each: _position(each[0]))
+    modules = sorted(modules, key=lambda module: _position(module.name))
+    assert [_position(module.name) for module in modules] == [_position(name) for name, _ in expected] != []
+    for module, (_, function) in zip(modules, expected, strict=True):
+        weights = module.load()
+        assert (weights.spec, weights.nbytes) == (module.shapes.spec, module.shapes.nbytes)
+        inputs = random_inputs(weights.spec)
+        served = (FusedExperts if weights.experts else FusedFFN)(weights, backend="torch")
+        with torch.no_grad():
+            assert_rows_close(served(*inputs), function(*(t.double() if t.is_floating_point() else t for t in inputs)))

@@ -1,92 +1,174 @@
 """What a config says about a checkpoint's FFN blocks, or why it cannot be served."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from gatedffn.errors import SetupError, quote, suggest
-from gatedffn.loader.config import Config
-from gatedffn.loader.families import FAMILIES, LANGUAGE_MODEL_BASES, LOOKALIKES, MULTIMODAL, Family, Key, Layout
+from gatedffn.loader.config import Config, Key
+from gatedffn.loader.families import ALIASES, FAMILIES, MULTIMODAL, OPEN_WRAPPERS, REFUSED, WITHOUT_FFN
+from gatedffn.loader.families.blocks import Block, Family
+from gatedffn.loader.metadata import ALTERING_KEYS
+from gatedffn_kernels import InputError
 from gatedffn_kernels.activations import VARIANTS, normalise
+from gatedffn_kernels.spec import NO_CLAMPS, Clamps
 
 # transformers' names that are not ours, or mean something else to us: as an activation and its beta.
 RENAMED = {"swish": ("silu", None), "quick_gelu": ("swish", 1.702)}
-QUANTISATION_KEYS = ("quantization_config", "quantization", "compression_config")
-# Settings by which other runtimes change an FFN's maths while its model type and tensors stay the same.
-ALTERING_KEYS = re.compile(r"swiglu_(limit|alpha|beta|clamp)|activation_sparsity|mlp_multiplier")
-WIDTH_KEYS = ("hidden_size", "n_embed", "n_embd", "d_model", "dim")
+EXPERTS = Key("num_local_experts num_experts n_routed_experts moe_num_experts", 0)  # 0: as many as the tensors show
+TOP_K = Key("num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts", 0)
+LARGEST_COUNT = 9999  # of layers or experts
+INDEX = r"(?:0|[1-9]\d{0,3})"
+# What may stand for a prefix's first word: the names under which heads and multimodal models hold the language model.
+BASES = (
+    "model transformer language_model language_model.model model.language_model model.language_model.model "
+    "text_model text_model.model model.text_model decoder.model"
+)
 WAY_OUT = "an FFN that is only y = [f(x·w_gate) ⊙ (x·w_up)]·w_down can be served from a module file"
 
 
 @dataclass(frozen=True)
-class Site:
-    """A place in the model where blocks are."""
+class Place:
+    """One layer's instance of a block, as a checkpoint spells it."""
 
-    pattern: re.Pattern[str]  # matches a tensor's name as far as the dot after the block's prefix
-    layers: int  # how many the model has, or 0 for all that are found
-    layout: Layout
+    block: Block
+    layer: int
+    base: str  # such as "model." or ""
+    path: str  # such as "layers.#.mlp"
+
+    @property
+    def prefix(self) -> str:
+        """Of its tensors' names."""
+        return self.base + self.path.replace("#", str(self.layer))
+
+    @property
+    def name(self) -> str:
+        """Of its module."""
+        return f"{self.prefix.removesuffix('.experts')}.experts" if self.block.routed else self.prefix
 
 
-@dataclass(frozen=True)
 class Architecture:
-    model_type: str
-    sites: tuple[Site, ...]  # innermost first, so that an expert's tensors do not go to its layer
-    activation: str
-    beta: float | None
-    bias: bool
-    d_model: int  # 0 if the config does not say
-    example: str  # of a tensor's name
+    def __init__(self, config: Config) -> None:
+        self.config, self.model_type = _language_model(config)
+        family = _family(self.config, self.model_type)
+        _check_unaltered(config, family)
+        _check_unaltered(self.config, family)
+        self.blocks = [block for block in family if self.config.resolve(block.present)]
+        self._layers = {block: self._declared_layers(block) for block in self.blocks}
+        for block in self.blocks:  # a config's faults come before its tensors'
+            self.activation(block)
+            self.config.resolve(block.bias)
+        # Innermost first, so that a shared expert's tensors do not go to the dense FFN of its layer.
+        self._patterns = [(_pattern(block, path), path, block) for block in family for path in block.paths]
+        self._patterns.sort(key=lambda each: -each[1].count("."))
 
-    @classmethod
-    def of(cls, config: Config) -> "Architecture":
-        model_type = config.get("model_type", "")
-        _check_unaltered(config, model_type)
-        wrapped = model_type in MULTIMODAL
-        if wrapped:
-            config = config.section("text_config")
-            model_type = config.get("model_type", MULTIMODAL[model_type])
-            _check_unaltered(config, model_type)
-        family = _family(config, model_type)
-        bases = LANGUAGE_MODEL_BASES if wrapped else (family.base, "")
-        innermost_first = sorted(family.blocks, key=len, reverse=True)
-        sites = tuple(_site(config, bases, prefix, family.blocks[prefix]) for prefix in innermost_first)
-        prefix, layout = next(iter(family.blocks.items()))
-        return cls(
-            model_type,
-            sites,
-            *_activation(config, family),
-            config.get(family.bias.name, family.bias.default) if isinstance(family.bias, Key) else family.bias,
-            next(filter(None, (config.get(name, 0) for name in WIDTH_KEYS)), 0),
-            re.sub(r"\*|{\w+}", "0", f"{bases[0]}.{prefix}.{layout.up}.weight"),
-        )
+    @property
+    def example(self) -> str:
+        """Of a tensor's name."""
+        block = self.blocks[0]
+        layout = block.layouts[0]
+        expert = ".0" if block.routed and not layout.stacked else ""
+        return f"{block.base}.{block.paths[0].replace('#', '0')}{expert}.{layout.weight(layout.up)}"
 
-    def locate(self, tensor: str) -> tuple[str, Layout] | None:
-        """The prefix and the layout of the block that a tensor is part of, if it is part of one."""
-        for site in self.sites:
-            if match := site.pattern.match(tensor):
-                dropped = site.layers and int(match["layer"]) >= site.layers
-                rest = tensor[match.end() :]
-                if dropped or any(rest.startswith(f"{each}.") for each in site.layout.neighbours):
-                    return None
-                return match[0][:-1], site.layout
+    def locate(self, tensor: str) -> Place | None:
+        """The block that a tensor is part of. Like transformers, this skips what the config does not have."""
+        for pattern, path, block in self._patterns:
+            if match := pattern.match(tensor):
+                layers, layer = self._layers.get(block, ()), int(match["layer"])
+                rest = f"{tensor[match.end() :]}."
+                beside = any(rest.startswith(f"{neighbour}.") for neighbour in block.neighbours.split())
+                skipped = beside or (layers is not None and layer not in layers)
+                return None if skipped else Place(block, layer, match["base"], path)
         return None
 
+    def missing(self, found: Collection[Place]) -> Iterator[Place]:
+        """The blocks that the config has besides those found.
 
-def check_no_clamp(settings: Mapping[str, object], label: str) -> None:
-    for name, value in settings.items():
-        if ALTERING_KEYS.search(name) and value is not None:
+        Where the checkpoint does not show a block's spelling, or whether a layer is dense or sparse, this gives every
+        possibility, so that no `--only` glob can pass a missing module by.
+        """
+        shown = range(1 + max(place.layer for place in found))
+        for base in {place.base for place in found}:
+            held = {(place.block, place.layer) for place in found if place.base == base}
+            kinds = {layer: block.layer_kind for block, layer in held if block.layer_kind}
+            for block, layers in self._layers.items():
+                paths = {place.path for place in found if place.block is block} or block.paths
+                for layer in shown if layers is None else layers:
+                    if (block, layer) not in held and block.layer_kind in (None, kinds.get(layer, block.layer_kind)):
+                        yield from (Place(block, layer, base, path) for path in paths)
+
+    def activation(self, block: Block) -> tuple[str, float | None]:
+        """Our name for it, and its beta."""
+        given = self.config.resolve(block.activation)
+        name = normalise(given)
+        if block.beta:
+            return name, self.config.resolve(block.beta)
+        if name in RENAMED:
+            return RENAMED[name]
+        # A gated name would not say which half is the gate, and PReLU's alpha would be a tensor that no layout has.
+        known = [key for key, (activation, gated) in VARIANTS.items() if not gated and activation.name != "prelu"]
+        if name not in known:
+            hint = suggest(name, known) or f"; it computes {', '.join(known)}"
             raise SetupError(
-                f"{label} sets {quote(name)}, a clamp or scale inside the FFN that gatedffn does not compute; "
-                "run this model in the runtime that it was made for"
+                f"{self.config.label}: gatedffn cannot serve the activation {quote(given)} from a checkpoint{hint}"
             )
+        return name, None
+
+    def clamps(self, place: Place) -> Clamps:
+        clamp = place.block.clamp
+        if clamp is None:
+            return NO_CLAMPS
+        limit = self.config.resolve(clamp.limit, place.layer)
+        try:
+            return NO_CLAMPS if clamp.optional and not limit else Clamps(limit, clamp.of, clamp.up_offset)
+        except InputError as error:
+            raise SetupError(f"{self.config.label}, {clamp.limit.names[0]}: {error}") from None
+
+    def experts(self, place: Place) -> int:
+        """How many the layer has, or 0 if the config does not say."""
+        return self._count(EXPERTS, place.layer)
+
+    def top_k(self, place: Place) -> int | None:
+        return self._count(TOP_K, place.layer) or None
+
+    def _declared_layers(self, block: Block) -> Collection[int] | None:
+        if isinstance(block.layers, Key):
+            return range(self._count(block.layers)) or None
+        return block.layers
+
+    def _count(self, key: Key[int], layer: int | None = None) -> int:
+        count = self.config.resolve(key, layer)
+        if not 0 <= count <= LARGEST_COUNT:
+            name = next(name for name in key.names if name in self.config.values)
+            raise SetupError(f"{self.config.label} gives {name} as {count}, but it must be from 0 to {LARGEST_COUNT}")
+        return count
+
+
+def _language_model(config: Config) -> tuple[Config, str]:
+    """Its settings and its type. Older configs of a multimodal model have those settings at their top level."""
+    model_type = config.get("model_type", "")
+    if model_type in MULTIMODAL:
+        _check_own_code(config, model_type)
+        sections = (config.section(name) for name in ("text_config", "decoder"))
+        section = next((each for each in sections if each.values), None)
+        if section is None:
+            return config, MULTIMODAL[model_type]
+        usual = MULTIMODAL[model_type]
+        config, model_type = section, section.get("model_type", usual) if model_type in OPEN_WRAPPERS else usual
+    model_type = ALIASES.get(model_type, model_type)
+    if model_type in FAMILIES:
+        _check_own_code(config, model_type)
+    return config, model_type
 
 
 def _family(config: Config, model_type: str) -> Family:
     if not model_type:
         raise SetupError(f"{config.label} has no model_type, and tensor names do not settle the maths; {WAY_OUT}")
-    if model_type in LOOKALIKES:
+    if model_type in WITHOUT_FFN:
+        raise SetupError(f"{config.label}: {model_type} has no FFN, so there is nothing to serve")
+    if model_type in REFUSED:
         raise SetupError(
-            f"{config.label}: {model_type} {LOOKALIKES[model_type]}, which gatedffn does not compute; "
+            f"{config.label}: {model_type} {REFUSED[model_type]}, which gatedffn does not support; "
             "run this model in transformers"
         )
     if model_type not in FAMILIES:
@@ -94,52 +176,41 @@ def _family(config: Config, model_type: str) -> Family:
             f"{config.label}: model_type {quote(model_type)} is not among those in docs/models.md; {WAY_OUT}"
         )
     row = FAMILIES[model_type]
-    return row if isinstance(row, Family) else row(config)
+    return row(config) if callable(row) else row
 
 
-def _check_unaltered(config: Config, model_type: str) -> None:
-    for name, value in config.values.items():
-        if name in QUANTISATION_KEYS and value:
-            method = value.get("quant_method") if isinstance(value, dict) else None
-            raise SetupError(
-                f"{config.label}: the checkpoint is quantised ({quote(method) if isinstance(method, str) else name}); "
-                "give the original weights, and add --quantize int8 to halve their memory"
-            )
-    if model_type not in LOOKALIKES:
-        check_no_clamp(config.values, config.label)
-    # Many repositories keep a copy of their type's own code, such as Phi3ForCausalLM. Any other may compute anything.
-    own_name = re.sub(r"[-_]", "", model_type)
+def _check_own_code(config: Config, model_type: str) -> None:
+    """Many repositories keep a copy of their type's own code, such as Phi3ForCausalLM. Any other may do anything."""
+    words = re.split(r"[-_]", model_type.removesuffix("_text"))
     for auto_class, target in config.section("auto_map").values.items():
         name = str(target).rpartition(".")[2]
-        if auto_class.startswith("AutoModel") and model_type in FAMILIES and not name.lower().startswith(own_name):
+        own = name.lower().startswith(words[0]) and all(word in name.lower() for word in words)
+        if auto_class.startswith("AutoModel") and not own:
             raise SetupError(
                 f"{config.label}: the model runs its own code, {quote(name)}, whose FFN may differ from "
                 f"{model_type}'s; if it does not, remove auto_map from a copy of the config"
             )
 
 
-def _activation(config: Config, family: Family) -> tuple[str, float | None]:
-    given = family.activation
-    if isinstance(given, Key):
-        given = config.get(given.name, given.default)
-    name = normalise(given)
-    if name in RENAMED:
-        return RENAMED[name]
-    # A gated name would not say which half is the gate, and PReLU's alpha would be a tensor that no layout has.
-    known = [key for key, (activation, gated) in VARIANTS.items() if not gated and activation.name != "prelu"]
-    if name not in known:
-        hint = suggest(name, known) or f"; it computes {', '.join(known)}"
-        raise SetupError(f"{config.label}: gatedffn cannot serve the activation {quote(given)} from a checkpoint{hint}")
-    return name, None
+def _check_unaltered(config: Config, family: Family) -> None:
+    """No setting may change the FFNs in a way that the family's row does not follow."""
+    followed = {name for block in family for key in block.keys for name in key.names}
+    for name, value in config.values.items():
+        if ALTERING_KEYS.search(name) and name not in followed and value is not None:
+            raise SetupError(
+                f"{config.label} sets {quote(name)}, a clamp or scale inside the FFN that transformers does not apply "
+                "to this type of model; run it in the runtime that it was made for"
+            )
+    overrides = config.section("per_layer_config")
+    for layer in overrides.values:
+        for name in overrides.section(layer).values:
+            if name in followed or name in EXPERTS.names or ALTERING_KEYS.search(name):
+                raise SetupError(
+                    f"{config.label} sets {quote(name)} for one layer, in per_layer_config; give one value"
+                )
 
 
-def _site(config: Config, bases: tuple[str, ...], prefix: str, layout: Layout) -> Site:
-    layers = 0
-    pattern = "(?:" + "|".join(re.escape(base and f"{base}.") for base in bases) + ")"
-    for part in prefix.split("."):
-        if part.startswith("{"):
-            layers = config.get(part[1:-1], 0)
-            pattern += r"(?P<layer>\d{1,9})\."
-        else:
-            pattern += r"\d+\." if part == "*" else rf"{part}\."
-    return Site(re.compile(pattern), layers, layout)
+def _pattern(block: Block, path: str) -> re.Pattern[str]:
+    """Matches a tensor's name as far as the dot after the block's prefix."""
+    bases = "|".join(re.escape(f"{base}.") for base in (block.base, *BASES.split()))
+    return re.compile(f"(?P<base>{bases}|)" + re.escape(f"{path}.").replace(r"\#", f"(?P<layer>{INDEX})"))

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from gatedffn.errors import SetupError, quote, suggest
-from gatedffn.loader.checkpoint import Checkpoint
+from gatedffn.loader.checkpoint import list_checkpoint
 from gatedffn.loader.folders import CONFIG, INDEX_FILE, Folder, file_names
 from gatedffn.loader.lazy import LazyMixture, LazyWeights, Listing, MissingLayerError
 from gatedffn.loader.locations import RANDOM, split_alias
@@ -124,7 +124,7 @@ def _is_mistyped_path(match: re.Match[str]) -> bool:
 
 def _list_checkpoint(folder: Folder, filename: str | None = None) -> Listing:
     if CONFIG in folder.names:
-        return Checkpoint(folder, filename).listing()
+        return list_checkpoint(folder, filename)
     if "adapter_config.json" in folder.names:
         advice = "; it holds a PEFT adapter, so merge that into its model with merge_and_unload(), and save the result"
     elif any(name.endswith(".gguf") for name in folder.names):

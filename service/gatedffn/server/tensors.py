@@ -6,8 +6,8 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from gatedffn.codecs import FLOAT32, FLOAT64, FLOAT_NAMES, FLOATS, Array, DType, binary, cast, text
-from gatedffn.errors import InvalidError, SetupError, quote, suggest
-from gatedffn.loader.architecture import check_no_clamp
+from gatedffn.errors import InvalidError, quote, suggest
+from gatedffn.loader.metadata import check_keys
 from gatedffn.server import body
 from gatedffn.server.exchange import JSON_HEADER, Answer, Exchange
 from gatedffn.server.options import parse_options
@@ -127,7 +127,4 @@ def check_metadata(metadata: Mapping[str, str], variant: str) -> None:
     named = metadata.get("activation", variant)
     if find_variant(named)[0] is not find_variant(variant)[0]:
         raise InvalidError(f"the request is for {quote(variant)}, but the body's metadata says {quote(named)}")
-    try:
-        check_no_clamp(metadata, "the body's metadata")
-    except SetupError as error:
-        raise InvalidError(str(error)) from None
+    check_keys(metadata, ())

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import transformers
 from transformers.activations import ACT2FN
 
 from gatedffn.errors import SetupError
@@ -15,6 +16,9 @@ from support.checkpoints import (
     edit_config,
     edit_tensors,
     load_model,
+    randomise,
+    tiny_config,
+    tiny_model,
     write_checkpoint,
 )
 
@@ -47,7 +51,7 @@ def test_gelu_in_a_gemma_config_is_the_tanh_gelu(tmp_path):
     identity = torch.eye(D_MODEL)
     layers = {"gate_proj": -3 * identity, "up_proj": identity.clone(), "down_proj": identity.clone()}
     edit_tensors(folder / "model.safetensors", {f"model.layers.0.mlp.{k}.weight": w for k, w in layers.items()})
-    y = FusedFFN(find_modules([str(folder)])[0].load())(torch.ones(D_MODEL))
+    y = FusedFFN(find_modules([str(folder)])[0].load(), backend="torch")(torch.ones(D_MODEL))
     assert y[0].item() == pytest.approx(-0.003637, abs=1e-6)  # the exact GELU gives −0.004050
 
 
@@ -70,10 +74,64 @@ def test_t5_follows_feed_forward_proj_unless_the_config_stores_what_is_derived(t
     assert_blocks_match(blocks, load_model(folder))
 
 
-def test_a_text_config_with_no_model_type_has_its_wrappers_usual_one(tmp_path):
+@pytest.mark.parametrize("edits", [{"drop": ["model_type"]}, {"model_type": "llama"}])
+def test_a_wrapper_of_one_type_of_language_model_takes_that_type_whatever_its_config_says(tmp_path, edits):
     folder = write_checkpoint(tmp_path, "gemma3")
-    edit_config(folder, drop=("model_type",))
+    edit_config(folder, **edits)
     assert_blocks_match(find_modules([str(folder)]), load_model(folder))
+
+
+def test_a_wrappers_config_may_hold_the_language_models_settings_at_its_top_level(tmp_path):
+    path = write_checkpoint(tmp_path, "qwen2_5_vl", hidden_act="relu") / "config.json"
+    config = json.loads(path.read_text())
+    path.write_text(json.dumps(config.pop("text_config") | config))
+    assert_blocks_match(find_modules([str(tmp_path)]), load_model(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("bloom", {"slow_but_exact": True, "pretraining_tp": 1}),
+        ("bloom", {"slow_but_exact": False, "pretraining_tp": 2}),
+        ("deepseek_v3", {"model_type": "kimi_k2", "auto_map": {"AutoModel": "modeling_deepseek.DeepseekV3Model"}}),
+        ("hunyuan_v1_moe", {"moe_topk": [2, 2], "auto_map": {"AutoModel": "hunyuan.HunYuanMoEV1Model"}}),
+        ("nemotron_h", {"drop": ["layer_types", "layers_block_type"], "hybrid_override_pattern": "-E*"}),
+        ("gpt_oss", {"swiglu_limit": 7}),
+    ],
+)
+def test_configs_are_read_as_they_are_published(tmp_path, model_type, settings):
+    model = tiny_model(model_type)
+    model.save_pretrained(tmp_path)
+    edit_config(tmp_path, **settings)
+    assert_blocks_match(find_modules([str(tmp_path)]), model)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "message"),
+    [
+        ("gpt_oss", {"swiglu_limit": None}, "swiglu_limit: limit is 0.0, but must be a positive number"),
+        ("gpt_oss", {"swiglu_limit": float("inf")}, "swiglu_limit as Infinity, but it must be a number"),
+        ("gpt_oss", {"swiglu_limit": "7"}, 'swiglu_limit as "7", but it must be a number'),
+        ("gpt_oss", {"swiglu_alpha": float("nan")}, "swiglu_alpha as NaN, but it must be a number"),
+        ("bailing_hybrid", {"expert_swiglu_limit_list": [3]}, "for 1 layers, but not for layer 1"),
+    ],
+)
+def test_a_clamp_that_cannot_be_followed_is_refused(tmp_path, model_type, settings, message):
+    edit_config(write_checkpoint(tmp_path, model_type), **settings)
+    with pytest.raises(SetupError, match=message):
+        find_modules([str(tmp_path)])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name"), [("t5", "T5EncoderModel"), ("bart", "BartForCausalLM"), ("t5", "T5ForTokenClassification")]
+)
+def test_half_of_an_encoder_decoder_is_served_only_if_its_class_has_no_more(tmp_path, model_type, name):
+    model = randomise(getattr(transformers, name)(tiny_config(model_type)))
+    model.save_pretrained(tmp_path)
+    assert_blocks_match(find_modules([str(tmp_path)]), model)
+    edit_config(tmp_path, architectures=["SomeModel"])
+    with pytest.raises(SetupError, match=r"has no tensors for .*coder"):
+        find_modules([str(tmp_path)])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -93,18 +151,24 @@ def test_settings_that_change_nothing_are_accepted(llama):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model_type": "mamba"}, "model_type 'mamba' is not among those in docs/models.md; .* module file"),
+        ({"model_type": "mamba"}, "mamba has no FFN"),
+        ({"model_type": "qwen9"}, "model_type 'qwen9' is not among those in docs/models.md; .* module file"),
         ({"model_type": ""}, "has no model_type"),
         ({"model_type": "bitnet"}, "bitnet has a norm inside each FFN"),
-        ({"model_type": "gpt_oss", "swiglu_limit": 7.0}, "gpt_oss clamps"),
+        ({"model_type": "gemma3n"}, "gemma3n zeroes most"),
+        ({"model_type": "bloom", "slow_but_exact": True, "pretraining_tp": 2}, "leaves out the bias of dense_4h_to_h"),
+        ({"model_type": "doge", "is_moe": True}, "sets is_moe"),
+        ({"model_type": "deepseek_v4", "swiglu_alpha": 1.7}, "sets 'swiglu_alpha', a clamp or scale"),
+        ({"per_layer_config": {"1": {"hidden_act": "relu"}}}, "sets 'hidden_act' for one layer"),
+        ({"num_hidden_layers": 10**12}, "num_hidden_layers as 1000000000000, but it must be from 0 to 9999"),
+        ({"num_hidden_layers": -1}, "must be from 0 to 9999"),
         ({"swiglu_limit": 10}, "sets 'swiglu_limit', a clamp"),
-        ({"quantization_config": {"quant_method": "awq"}}, r"quantised \('awq'\); give the original weights"),
-        ({"quantization": {"bits": 4}}, "quantised"),
         ({"hidden_act": "sliu"}, "activation 'sliu' .* did you mean silu"),
         ({"hidden_act": "swiglu"}, "activation 'swiglu'"),
         ({"hidden_act": None}, "hidden_act as null, but it must be a string"),
         ({"mlp_bias": "false"}, 'mlp_bias as "false", but it must be true or false'),
         ({"auto_map": {"AutoModel": "sparse.SparseLlamaModel"}}, "runs its own code, 'SparseLlamaModel'"),
+        ({"model_type": "llava", "auto_map": {"AutoModel": "m.Mine"}}, "runs its own code, 'Mine'"),
         ({"model_type": "llava", "text_config": {"swiglu_limit": 10}}, r"\(text_config\) sets 'swiglu_limit'"),
         ({"model_type": "llava", "text_config": {"model_type": "bitnet"}}, "bitnet has a norm"),
     ],

@@ -1,6 +1,4 @@
-"""A checkpoint's files and tensors: whole, sharded, stacked or damaged."""
-
-import json
+"""A checkpoint's tensors, gathered into modules: under other names, with some missing, or with some left over."""
 
 import pytest
 import torch
@@ -20,7 +18,6 @@ from support.checkpoints import (
 )
 
 MLP = "model.layers.1.mlp"
-INDEX = "model.safetensors.index.json"
 
 
 @pytest.fixture
@@ -28,47 +25,27 @@ def llama(tmp_path):
     return write_checkpoint(tmp_path, "llama")
 
 
-@pytest.fixture
-def sharded(tmp_path):
-    """Each FFN weight is in a shard of its own."""
-    tiny_model("llama").save_pretrained(tmp_path, max_shard_size=2000)
-    return tmp_path
+def names(folder, only=()):
+    return [module.name for module in find_modules([str(folder)], only)]
 
 
-def shard_of(folder, tensor):
-    return folder / json.loads((folder / INDEX).read_text())["weight_map"][tensor]
+def rename_tensors(folder, rename):
+    path = folder / "model.safetensors"
+    save_file({rename(name): tensor.clone() for name, tensor in load_file(path).items()}, path)
 
 
-def test_a_block_may_be_split_over_shards(sharded):
-    assert shard_of(sharded, f"{MLP}.up_proj.weight") != shard_of(sharded, f"{MLP}.down_proj.weight")
-    assert_blocks_match(find_modules([str(sharded)]), load_model(sharded))
-
-
-def test_a_checkpoints_file_serves_as_its_folder_does_under_any_name(llama):
-    model = load_model(llama)
-    path = (llama / "model.safetensors").rename(llama / "model.fp32.safetensors")
-    assert_blocks_match(find_modules([str(path)]), model)
-    with pytest.raises(SetupError, match=r"to serve 'model\.fp32\.safetensors', give the path of that file"):
-        find_modules([str(llama)])
-
-
-def test_the_file_that_the_config_names_is_preferred(llama):
-    save_file({name: -w for name, w in load_file(llama / "model.safetensors").items()}, llama / "new.safetensors")
-    edit_config(llama, transformers_weights="new.safetensors")
-    assert_blocks_match(find_modules([str(llama)]), load_model(llama))
-
-
-def test_a_whole_file_is_preferred_to_shards_left_beside_it(sharded):
-    save_file({name: -w for name, w in tiny_model("llama").state_dict().items()}, sharded / "model.safetensors")
-    assert_blocks_match(find_modules([str(sharded)]), load_model(sharded))
+def drop_tensors(folder, part):
+    path = folder / "model.safetensors"
+    edit_tensors(path, {name: None for name in load_file(path) if part in name})
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_weights_keep_their_stored_dtype(tmp_path, dtype):
-    tiny_model("phi3").to(dtype).save_pretrained(tmp_path)
-    blocks = find_modules([str(tmp_path)])
-    assert {block.shapes.up.weight.dtype for block in blocks} == {dtype}
-    assert_blocks_match(blocks, load_model(tmp_path))
+@pytest.mark.parametrize("model_type", ["phi3", "mixtral"])
+def test_weights_keep_their_stored_dtype(tmp_path, model_type, dtype):
+    tiny_model(model_type).to(dtype).save_pretrained(tmp_path)
+    modules = find_modules([str(tmp_path)])
+    assert {module.shapes.up.weight.dtype for module in modules} == {dtype}
+    assert_blocks_match(modules, load_model(tmp_path))
 
 
 def test_a_block_of_mixed_dtypes_is_widened_and_not_rounded(tmp_path):
@@ -78,55 +55,85 @@ def test_a_block_of_mixed_dtypes_is_widened_and_not_rounded(tmp_path):
     assert_blocks_match(find_modules([str(tmp_path)]), load_model(tmp_path))
 
 
-@pytest.mark.parametrize("model_type", ["qwen2_moe", "mixtral", "deepseek_v3"])
-def test_stacked_experts_are_each_a_module(tmp_path, model_type):
-    model = tiny_model(model_type, d_ff=D_MODEL)
-    model.save_pretrained(tmp_path, save_original_format=False)
-    assert f"{MLP}.experts.gate_up_proj" in load_file(tmp_path / "model.safetensors")
-    assert_blocks_match(find_modules([str(tmp_path)]), model, in_memory_names=True)
+@pytest.mark.parametrize(
+    ("plain", "wrapped"),
+    [
+        ("model.", "_orig_mod.model."),
+        ("model.", "module.model."),
+        ("model.", "module._orig_mod.model."),
+        ("model.", "model._orig_mod."),
+        (".mlp.", "._orig_mod.mlp."),
+        (".mlp.", "._fsdp_wrapped_module._checkpoint_wrapped_module.mlp."),
+    ],
+)
+def test_the_names_of_a_compiled_or_distributed_model_are_served_plain(tmp_path, plain, wrapped):
+    model = tiny_model("qwen2_moe")
+    model.save_pretrained(tmp_path)
+    usual = names(tmp_path)
+    rename_tensors(tmp_path, lambda name: name.replace(plain, wrapped))
+    assert names(tmp_path) == usual
+    assert_blocks_match(find_modules([str(tmp_path)]), model)
 
 
-def test_a_vit_saved_under_its_names_in_memory_is_served(tmp_path):
-    model = tiny_model("vit")
-    model.save_pretrained(tmp_path, save_original_format=False)
-    assert_blocks_match(find_modules([str(tmp_path)]), model, in_memory_names=True)
+def test_a_tensor_under_both_its_plain_and_its_wrapped_name_is_refused(llama):
+    edit_tensors(llama / "model.safetensors", {f"module.{MLP}.up_proj.weight": torch.ones(D_FF, D_MODEL)})
+    with pytest.raises(SetupError, match="holds one tensor under two names"):
+        names(llama)
 
 
-def test_stacked_experts_in_the_other_orientation_are_refused(tmp_path):
-    model = tiny_model("qwen3_moe", d_ff=D_MODEL // 2)  # which makes gate_up_proj square
-    model.save_pretrained(tmp_path, save_original_format=False)
-    stacked = {name: w.mT.contiguous() for name, w in model.state_dict().items() if w.ndim == 3}
-    edit_tensors(tmp_path / "model.safetensors", stacked)
-    with pytest.raises(SetupError, match="do not fit together"):
-        find_modules([str(tmp_path)])
+def test_layers_that_the_config_has_and_the_files_lack_are_named_unless_they_are_left_out(llama):
+    edit_config(llama, num_hidden_layers=4)
+    for only in ((), ["*.mlp"]):
+        with pytest.raises(SetupError, match=r"no tensors for model\.layers\.2\.mlp, model\.layers\.3\.mlp, which"):
+            names(llama, only)
+    assert names(llama, ["*.[01].mlp"]) == ["model.layers.0.mlp", MLP]
 
 
-def test_layers_past_the_configs_count_are_skipped_as_transformers_skips_them(tmp_path):
-    folder = write_checkpoint(tmp_path, "deepseek_v3", num_hidden_layers=3)
-    edit_config(folder, num_hidden_layers=2)
-    assert_blocks_match(find_modules([str(folder)]), load_model(folder))
+def test_a_gap_in_the_layers_is_refused_when_the_config_does_not_count_them(llama):
+    edit_config(llama, drop=["num_hidden_layers"])
+    assert len(names(llama)) == 2
+    drop_tensors(llama, "layers.0.mlp")
+    with pytest.raises(SetupError, match=r"no tensors for model\.layers\.0\.mlp,"):
+        names(llama)
+
+
+@pytest.mark.parametrize(("lost", "kept"), [("experts", "shared_expert"), ("shared_expert", "experts")])
+def test_a_sparse_layer_needs_both_its_routed_and_its_shared_experts(tmp_path, lost, kept):
+    drop_tensors(write_checkpoint(tmp_path, "qwen2_moe"), f"{MLP}.{lost}.")
+    with pytest.raises(SetupError, match=f"no tensors for {MLP}.{lost}, which"):
+        names(tmp_path)
+    assert len(names(tmp_path, [f"*.{kept}"])) == 2
+
+
+def test_a_model_with_no_shared_expert_needs_none(tmp_path):
+    with pytest.warns(UserWarning, match="zero-element"):  # transformers gives it one of no width
+        write_checkpoint(tmp_path, "deepseek_v3", n_shared_experts=0)
+    assert names(tmp_path) == ["model.layers.0.mlp", f"{MLP}.experts"]
+
+
+@pytest.mark.parametrize(("model_type", "key"), [("deepseek_v3", "num_hidden_layers"), ("gpt2", "n_layer")])
+def test_layers_past_the_configs_count_are_skipped_as_transformers_skips_them(tmp_path, model_type, key):
+    edit_config(write_checkpoint(tmp_path, model_type, **{key: 3}), **{key: 2})
+    assert_blocks_match(find_modules([str(tmp_path)]), load_model(tmp_path))
 
 
 def test_old_names_for_the_norms_beside_a_bert_ffn_do_not_matter(tmp_path):
-    path = write_checkpoint(tmp_path, "bert") / "model.safetensors"
-    norm = "bert.encoder.layer.0.output.LayerNorm"
-    edit_tensors(path, {f"{norm}.weight": None, f"{norm}.gamma": torch.ones(D_MODEL)})
+    rename_tensors(write_checkpoint(tmp_path, "bert"), lambda name: name.replace("LayerNorm.weight", "LayerNorm.gamma"))
     assert_blocks_match(find_modules([str(tmp_path)]), load_model(tmp_path))
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"up_proj.weight_scale": torch.ones(D_FF)}, r"up_proj\.weight_scale' is left over"),
+        ({"up_proj.lora_A.weight": torch.ones(2, D_MODEL)}, r"up_proj\.lora_A\.weight' is left over"),
         ({"ffn_sub_norm.weight": torch.ones(D_FF)}, r"ffn_sub_norm\.weight' is left over"),
         ({"up_proj.bias": torch.ones(D_FF)}, r"up_proj\.bias' is left over: a llama FFN with this config has no"),
         ({"experts.0.up_proj.weight": torch.ones(D_FF, D_MODEL)}, "is left over"),
         ({"gate_proj.weight": None}, r"gate_proj\.weight is missing"),
-        ({"up_proj.weight": torch.ones(D_FF, D_MODEL, dtype=torch.int8)}, "is 'I8', .* --quantize int8"),
-        ({"up_proj.weight": torch.ones(D_FF, D_MODEL, dtype=torch.float8_e4m3fn)}, "is 'F8_E4M3'"),
         ({"up_proj.weight": torch.ones(D_FF + 1, D_MODEL)}, "do not fit together"),
-        ({"up_proj.weight": torch.ones(())}, r"has shape \[\]"),
-        ({"up_proj.weight": torch.ones(0, D_MODEL)}, "cannot be a weight"),
+        ({"up_proj.weight": torch.ones(())}, r"has shape \[\], but must have 2 axes"),
+        ({"up_proj.weight": torch.ones(1, D_FF, D_MODEL)}, "must have 2 axes"),
+        ({"up_proj.weight": torch.ones(0, D_MODEL)}, r"shape \[(0, 16|16, 0)\]"),
         (
             {
                 "gate_proj.weight": torch.ones(D_MODEL, D_FF),
@@ -140,8 +147,15 @@ def test_old_names_for_the_norms_beside_a_bert_ffn_do_not_matter(tmp_path):
 def test_a_block_with_other_tensors_than_its_familys_is_refused(llama, changes, message):
     edit_tensors(llama / "model.safetensors", {f"{MLP}.{name}": tensor for name, tensor in changes.items()})
     with pytest.raises(SetupError, match=message):
-        find_modules([str(llama)])
-    assert len(find_modules([str(llama)], only=["*.0.mlp"])) == 1
+        names(llama)
+    assert names(llama, ["*.0.mlp"]) == ["model.layers.0.mlp"]
+
+
+def test_a_fused_gate_and_up_of_odd_width_is_refused(tmp_path):
+    path = write_checkpoint(tmp_path, "phi3") / "model.safetensors"
+    edit_tensors(path, {f"{MLP}.gate_up_proj.weight": torch.ones(2 * D_FF + 1, D_MODEL)})
+    with pytest.raises(SetupError, match="49 outputs, which is an odd number"):
+        names(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -151,70 +165,22 @@ def test_a_block_with_other_tensors_than_its_familys_is_refused(llama, changes, 
 def test_an_unknown_neighbour_in_a_whole_layer_is_refused(tmp_path, model_type, tensor):
     edit_tensors(write_checkpoint(tmp_path, model_type) / "model.safetensors", {tensor: torch.ones(D_FF)})
     with pytest.raises(SetupError, match=f"{tensor}' is left over"):
-        find_modules([str(tmp_path)])
+        names(tmp_path)
 
 
 def test_biases_that_the_config_promises_must_be_there(llama):
     edit_config(llama, mlp_bias=True)
     with pytest.raises(SetupError, match=r"down_proj\.bias is missing"):
-        find_modules([str(llama)])
+        names(llama)
 
 
 def test_another_models_config_is_refused(llama):
     edit_config(llama, model_type="gpt2")
     with pytest.raises(SetupError, match=r"no FFN tensors .* such as transformer\.h\.0\.mlp\.c_fc\.weight"):
-        find_modules([str(llama)])
-
-
-def test_a_missing_shard_matters_only_to_the_blocks_in_it(sharded):
-    shard = shard_of(sharded, f"{MLP}.up_proj.weight")
-    shard.unlink()
-    with pytest.raises(SetupError, match=f"missing the shard '{shard.name}'"):
-        find_modules([str(sharded)])
-    assert find_modules([str(sharded)], only=["*.0.mlp"])[0].load().spec.d_ff == D_FF
-
-
-@pytest.mark.parametrize("changes", [{"up_proj.weight_scale": torch.ones(D_FF)}, {"up_proj.weight": None}])
-def test_a_shard_that_the_index_misdescribes_is_refused(sharded, changes):
-    edit_tensors(shard_of(sharded, f"{MLP}.up_proj.weight"), {f"{MLP}.{k}": tensor for k, tensor in changes.items()})
-    with pytest.raises(SetupError, match=r"the index and .* disagree on"):
-        find_modules([str(sharded)])
-
-
-def test_an_index_cannot_lead_out_of_its_folder(tmp_path):
-    outside = write_checkpoint(tmp_path / "outside", "llama") / "model.safetensors"
-    folder = write_checkpoint(tmp_path / "inside", "llama")
-    (folder / "model.safetensors").unlink()
-    (folder / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(load_file(outside), str(outside))}))
-    with pytest.raises(SetupError, match="missing the shard"):
-        find_modules([str(folder)])
-
-
-def test_one_shard_alone_and_shards_without_their_index_are_refused(sharded):
-    with pytest.raises(SetupError, match=r"is one shard.* give the folder"):
-        find_modules([str(shard_of(sharded, f"{MLP}.up_proj.weight"))])
-    (sharded / INDEX).unlink()
-    with pytest.raises(SetupError, match=f"has shards but no {INDEX}"):
-        find_modules([str(sharded)])
-
-
-def test_pickled_weights_are_refused_with_the_way_to_convert_them(llama):
-    torch.save(load_file(llama / "model.safetensors"), llama / "pytorch_model.bin")
-    (llama / "model.safetensors").unlink()
-    for source in (llama, llama / "pytorch_model.bin"):
-        with pytest.raises(SetupError, match=r"pickles are never loaded; .* save_pretrained"):
-            find_modules([str(source)])
+        names(llama)
 
 
 def test_an_adapter_beside_the_weights_is_not_silently_left_out(llama):
     (llama / "adapter_config.json").write_text("{}")
     with pytest.raises(SetupError, match="merge_and_unload"):
-        find_modules([str(llama)])
-
-
-def test_a_checkpoint_needs_its_config(llama):
-    (llama / "config.json").unlink()
-    with pytest.raises(SetupError, match=r"has no config\.json"):
-        find_modules([str(llama)])
-    with pytest.raises(SetupError, match=r"put the model's config\.json beside it"):
-        find_modules([str(llama / "model.safetensors")])
+        names(llama)
