@@ -1,10 +1,11 @@
 """A kernel behind the checks and reshapes that let it take any tensors."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gatedffn_kernels import backends
-from gatedffn_kernels.arrays import FLOATS, dtype_name
+from gatedffn_kernels.arrays import FLOATS, Array, dtype_name
 from gatedffn_kernels.backends import BackendName
 from gatedffn_kernels.errors import InputError
 from gatedffn_kernels.weights import Weights
@@ -49,26 +50,32 @@ class PackedExperts(Packed):
         super().__init__(weights, backend)
         self.kernel = backends.load(backend).Experts(weights)
         slot_of = {-1: SKIPPED} | {each: slot for slot, each in enumerate(weights.expert_ids)}
-        self._past_ids = max(weights.expert_ids) + 1
-        slots = [slot_of.get(each, NOT_HELD) for each in (*range(self._past_ids + 1), -2, -1)]
-        self._slots = torch.tensor(slots, dtype=torch.int32, device=self.device)  # by id, from −2 to `_past_ids`
+        self._slots = np.array([slot_of.get(each, NOT_HELD) for each in range(-2, max(slot_of) + 2)], np.int32)
+        self._device_slots = torch.from_numpy(self._slots).to(self.device)  # by id + 2; both ends are NOT_HELD
 
     def run(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         self._check_rows(x)
         self._check_routes(x, expert_ids, expert_weights)
         if expert_ids.numel() == 0:
             return x.new_zeros(*x.shape[:-1], self.spec.d_out)
-        ids = expert_ids.reshape(-1, expert_ids.shape[-1]).long()
-        slots = self._slots.take(ids.clamp(-2, self._past_ids))
-        weights = expert_weights.detach().reshape(ids.shape).float()
-        if not x.is_cpu:
+        if x.ndim != 2:
+            flat = (each.reshape(-1, each.shape[-1]) for each in (x, expert_ids, expert_weights))
+            return self.run(*flat).view(*x.shape[:-1], -1)
+        if x.is_cpu:
+            slots = self._checked_slots(expert_ids.numpy())
+        else:
+            slots = self._device_slots.take((expert_ids.long() + 2).clamp_(0, len(self._slots) - 1)).contiguous()
             not_held = slots == NOT_HELD
-            slots, weights = slots.masked_fill(not_held, 0), weights.masked_fill(not_held, torch.nan)
-        elif int(slots.min()) == NOT_HELD:
-            wrong = int(ids[slots == NOT_HELD][0])
+            slots, expert_weights = slots.masked_fill(not_held, 0), expert_weights.masked_fill(not_held, torch.nan)
+        return self.kernel(x.contiguous(), slots, expert_weights.float().contiguous())
+
+    def _checked_slots(self, ids: Array) -> Tensor:
+        """In NumPy, whose calls cost a fraction of torch's."""
+        slots = self._slots.take(np.add(ids, 2, dtype=np.int64), mode="clip")
+        if slots.min() == NOT_HELD:
+            wrong = ids[slots == NOT_HELD][0]
             raise InputError(f"expert_ids holds {wrong}, which is neither −1 nor the id of an expert that is held")
-        y = self.kernel(x.reshape(len(ids), -1).contiguous(), slots.contiguous(), weights.contiguous())
-        return y if x.ndim == 2 else y.view(*x.shape[:-1], -1)
+        return torch.from_numpy(slots)
 
     def _check_routes(self, x: Tensor, ids: Tensor, weights: Tensor) -> None:
         if ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1]:

@@ -1,59 +1,73 @@
-"""The maths stated a second time, as a textbook would and in float64, to judge the kernels by."""
+"""The maths stated a second time, in torch's own functions. In float64 it is what the kernels are judged by."""
 
-import math
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from gatedffn_kernels.spec import Clamps
+from gatedffn_kernels.spec import Clamps, Spec
 from gatedffn_kernels.tolerances import tolerance as tolerance
 from gatedffn_kernels.weights import Weights
 
+
+def _prelu(x: Tensor, alpha: Tensor) -> Tensor:
+    return F.prelu(x.reshape(-1, alpha.numel()), alpha.to(x).flatten()).view(x.shape)
+
+
 ACTIVATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "relu": lambda x, _: x.clamp(min=0),
-    "relu2": lambda x, _: x.clamp(min=0) ** 2,
-    "leaky_relu": lambda x, alpha: torch.where(x > 0, x, alpha * x),
-    "prelu": lambda x, alpha: torch.where(x > 0, x, alpha * x),
-    "sigmoid": lambda x, _: 1 / (1 + torch.exp(-x)),
-    "tanh": lambda x, _: torch.tanh(x),
-    "gelu": lambda x, _: x * (1 + torch.erf(x / math.sqrt(2))) / 2,
-    "gelu_tanh": lambda x, _: x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
-    "silu": lambda x, _: x / (1 + torch.exp(-x)),
-    "swish": lambda x, beta: x / (1 + torch.exp(-beta * x)),
-    "mish": lambda x, _: x * torch.tanh(torch.log1p(torch.exp(x))),
+    "relu": lambda x, _: F.relu(x),
+    "relu2": lambda x, _: F.relu(x).square(),
+    "leaky_relu": _prelu,
+    "prelu": _prelu,
+    "sigmoid": lambda x, _: x.sigmoid(),
+    "tanh": lambda x, _: x.tanh(),
+    "gelu": lambda x, _: F.gelu(x),
+    "gelu_tanh": lambda x, _: F.gelu(x, approximate="tanh"),
+    "silu": lambda x, _: F.silu(x),
+    "swish": lambda x, beta: x * (beta * x).sigmoid(),
+    "mish": lambda x, _: F.mish(x),
 }
 
 
-def gated(name: str, gate: Tensor, up: Tensor, p: Tensor, clamps: Clamps) -> Tensor:
+def activate(name: str, gate: Tensor | None, up: Tensor, p: Tensor, clamps: Clamps) -> Tensor:
+    """The hidden values, in the dtype of the sums."""
     f, limit = ACTIVATIONS[name], clamps.limit
+    if gate is None:
+        return f(up, p)
     if limit is None:
-        return f(gate, p) * (up + clamps.up_offset)
-    activated = f(gate.clamp(max=limit), p) if clamps.clamp == "gate" else f(gate, p).clamp(max=limit)
-    return activated * (up.clamp(-limit, limit) + clamps.up_offset)
+        activated = f(gate, p)
+    else:
+        activated = f(gate.clamp(max=limit), p) if clamps.clamp == "gate" else f(gate, p).clamp(max=limit)
+        up = up.clamp(-limit, limit)
+    return activated * (up + clamps.up_offset if clamps.up_offset else up)
 
 
 def ffn(weights: Weights, x: Tensor) -> tuple[Tensor, Tensor]:
     """y and hidden, in float64 and on the dequantised weights, which are never widened all at once."""
-    x, name = x.double(), weights.activation.name
-    up = weights.up.apply(x)
-    if weights.gate is None:
-        hidden = ACTIVATIONS[name](up, weights.parameter)
-    else:
-        hidden = gated(name, weights.gate.apply(x), up, weights.parameter, weights.clamps)
+    x = x.double()
+    gate, up = weights.gate.apply(x) if weights.gate else None, weights.up.apply(x)
+    hidden = activate(weights.activation.name, gate, up, weights.parameter, weights.clamps)
     return weights.down.apply(hidden), hidden
 
 
 def experts(weights: Weights, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
     """y [rows, d_out] in float64, for x [rows, d_model] and the layer's own ids [rows, k]."""
-    x = x.double()
-    y = x.new_zeros(len(x), weights.down.d_out)
-    for slot, expert_id in enumerate(weights.expert_ids):
-        rows, picks = torch.where(expert_ids == expert_id)
-        if len(rows):
-            weight = expert_weights[rows, picks, None].double()
-            before, after = (weight, 1) if weights.routing_on_input else (1, weight)
-            y.index_add_(0, rows, after * ffn(weights.expert(slot), before * x[rows])[0])
+    return mix(
+        weights.spec, lambda slot, rows: ffn(weights.expert(slot), rows)[0], x.double(), expert_ids, expert_weights
+    )
+
+
+def mix(spec: Spec, expert: Callable[[int, Tensor], Tensor], x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """The weighted sum of `expert(slot, rows)` over each row's experts that are held, in x's dtype."""
+    y, used = x.new_zeros(len(x), spec.d_out), set(ids.unique().tolist())
+    for slot, expert_id in enumerate(spec.expert_ids):
+        if expert_id in used:
+            rows, picks = torch.where(ids == expert_id)
+            weight = weights[rows, picks, None].to(x.dtype)
+            y.index_add_(
+                0, rows, expert(slot, weight * x[rows]) if spec.routing_on_input else weight * expert(slot, x[rows])
+            )
     return y
 
 

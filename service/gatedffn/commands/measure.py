@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gatedffn_kernels import Weights
+from gatedffn_kernels import Weights, reference
 from gatedffn_kernels.formats import Projection
 
 Call = Callable[[], object]
@@ -17,39 +17,41 @@ FLUSH_BYTES = 256 << 20  # twice the largest L2 cache
 SECONDS = 0.05  # spent on each timing
 FEWEST_RUNS = 3
 CPU_PRODUCT, GPU_PRODUCT = 1024, 8192  # the side of a square product that runs at the full rate
-
-TORCH_ACTIVATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "relu": lambda x, _: F.relu(x),
-    "relu2": lambda x, _: F.relu(x).square(),
-    "leaky_relu": lambda x, alpha: F.prelu(x, alpha),
-    "prelu": lambda x, alpha: F.prelu(x, alpha),
-    "sigmoid": lambda x, _: x.sigmoid(),
-    "tanh": lambda x, _: x.tanh(),
-    "gelu": lambda x, _: F.gelu(x),
-    "gelu_tanh": lambda x, _: F.gelu(x, approximate="tanh"),
-    "silu": lambda x, _: F.silu(x),
-    "swish": lambda x, beta: x * (beta * x).sigmoid(),
-    "mish": lambda x, _: F.mish(x),
-}
+TORCH_EXPERTS_BYTES = 1 << 30
 
 
 class TorchFFN:
-    """The block as a model would run it: `nn.Linear`'s layout and torch's own activation, all in one dtype."""
+    """A dense FFN as a model would run it: `nn.Linear`'s layout and torch's own activation, all in one dtype."""
 
     def __init__(self, weights: Weights, dtype: torch.dtype) -> None:
         def linear(each: Projection) -> tuple[Tensor, Tensor | None]:
-            weight = each.dequantize(dtype)
-            return weight.T.to(dtype).contiguous(), None if each.bias is None else each.bias.to(dtype)
+            return each.dequantize(dtype).T.contiguous(), None if each.bias is None else each.bias.to(dtype)
 
         self.gate = linear(weights.gate) if weights.gate else None
         self.up, self.down = linear(weights.up), linear(weights.down)
-        self.activation, self.parameter = TORCH_ACTIVATIONS[weights.activation.name], weights.parameter.to(dtype)
+        self.spec, self.parameter = weights.spec, weights.parameter.to(dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
-        up = F.linear(x, *self.up)
-        if self.gate is None:
-            return F.linear(self.activation(up, self.parameter), *self.down)
-        return F.linear(self.activation(F.linear(x, *self.gate), self.parameter) * up, *self.down)
+        gate, up = F.linear(x, *self.gate) if self.gate else None, F.linear(x, *self.up)
+        hidden = reference.activate(self.spec.activation, gate, up, self.parameter, self.spec.clamps)
+        return F.linear(hidden, *self.down)
+
+
+class TorchExperts:
+    """A mixture as a loop over `TorchFFN`s, for timing.
+
+    A quantised layer might not fit in memory once dequantised, so past a fixed size some experts stand in for others.
+    """
+
+    def __init__(self, weights: Weights, dtype: torch.dtype) -> None:
+        self.spec = weights.spec
+        room = max(1, TORCH_EXPERTS_BYTES // (self.spec.flops_per_row // 2 * dtype.itemsize))
+        self.experts = [TorchFFN(weights.expert(slot), dtype) for slot in range(min(room, len(self.spec.expert_ids)))]
+
+    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return reference.mix(
+            self.spec, lambda slot, rows: self.experts[slot % len(self.experts)](rows), x, ids, weights
+        )
 
 
 class Stopwatch:

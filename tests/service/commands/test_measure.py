@@ -4,16 +4,32 @@ import pytest
 import torch
 
 from gatedffn.commands import measure
-from gatedffn_kernels import Weights
-from support.maths import EXACT, PARAMETERS, assert_rows_close, expected_ffn, random_rows, random_tensors
+from gatedffn_kernels import Clamps, Weights
+from support.maths import (
+    EXACT,
+    PARAMETERS,
+    assert_rows_close,
+    expected_experts,
+    expected_ffn,
+    random_routes,
+    random_rows,
+    random_tensors,
+)
 
 
 @pytest.mark.parametrize("gated", [True, False])
 @pytest.mark.parametrize("name", EXACT)
-def test_the_torch_block_computes_what_ours_does(name, gated):
+def test_the_torch_ffn_computes_what_ours_does(name, gated):
     tensors, x, options = random_tensors(5, 9, 4, gated=gated, biases=True), random_rows(3, 5), PARAMETERS.get(name, {})
     y = measure.TorchFFN(Weights.named(tensors, name, **options), torch.float64)(x.double())
     assert_rows_close(y, expected_ffn(tensors, name, x, **options)[0])
+
+
+def test_the_torch_mixture_computes_what_ours_does():
+    tensors, x, routes = random_tensors(5, 9, biases=True, experts=4), random_rows(3, 5), random_routes(3, 4, 2)
+    weights = Weights.named(tensors, "swiglu", clamps=Clamps(0.5, up_offset=1), stacked=True)
+    y = measure.TorchExperts(weights, torch.float64)(x.double(), *routes)
+    assert_rows_close(y, expected_experts(tensors, "silu", x, *routes, limit=0.5, up_offset=1))
 
 
 def test_a_gpu_is_timed_in_seconds_and_a_graph_repeats_only_the_devices_work(monkeypatch):
