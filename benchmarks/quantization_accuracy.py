@@ -18,7 +18,7 @@ from gatedffn_kernels.spec import QUANTIZE
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct")
 TOPICS = ("execmodel", "objects", "exceptions", "import", "assignment", "comparisons", "function", "try")
-TOKENS = 512  # from the start of each topic of Python's own help
+TOKENS = 256  # from the start of each topic of Python's own help
 STEP = 8  # every eighth token's row is compared with float64
 HEADER = ("model", "FFN weights", "median row error", "99th percentile", "worst", "perplexity", "same next token")
 
