@@ -3,6 +3,7 @@
 import pytest
 import torch
 from benchmarks.gpu import kernels, served, tune
+from benchmarks.gpu.layers import Layer
 
 from gatedffn.commands import measure
 from gatedffn_kernels.gpu import launch, tiles
@@ -14,16 +15,23 @@ pytestmark = pytest.mark.skipif(not launch.INTERPRETED, reason="on a GPU, run th
 
 
 def test_tuning_keeps_a_faster_tile_refuses_a_wrong_one_and_leaves_the_other_lines(tmp_path, monkeypatch, capsys):
-    def seconds(watch, call):
-        return 1 / call.func.plan(1, call.args[0].dtype).up.stages
+    def kernel(layer, gpu):
+        stages[:] = [gpu.choose("direct", name, 1, 1, 1)[0].stages for name in ("up", "experts_down")]
+        return real_kernel(layer, gpu)
 
-    monkeypatch.setattr(measure.Stopwatch, "graphed_seconds", seconds)
-    monkeypatch.setattr(tune, "neighbours", lambda tile: [{"stages": 9}, {"stages": 20, "depth": 24}, {"stages": 2}])
+    def neighbours(tile):
+        return [tile._replace(stages=9), tile._replace(stages=20, block_k=24), tile._replace(stages=2)]
+
+    stages, real_kernel = [], Layer.kernel
+    monkeypatch.setattr(Layer, "kernel", kernel)
+    monkeypatch.setattr(measure.Stopwatch, "graphed_seconds", lambda watch, call: 1 / sum(stages))
+    monkeypatch.setattr(tune, "neighbours", neighbours)
+    monkeypatch.setattr(tune, "OPERANDS", {"direct": tune.OPERANDS["direct"]})
     before = tiles.read_table()
-    tune.tune(DEVICE, ["8x16"], [1], 600, tmp_path / "tiles.csv")
+    tune.tune(DEVICE, ["8x16", "8x16x2x1"], [1], 600, tmp_path / "tiles.csv")
     monkeypatch.setattr(tiles, "TABLE", tmp_path / "tiles.csv")
     changed = [new for old, new in zip(before, tiles.read_table(), strict=True) if new != old]
-    assert [(tile.arch, tile.step, tile.rows, tile.stages) for tile in changed] == [(90, "up", 16, 9)] * 4
+    assert [(tile.arch, tile.projection, tile.stages) for tile in changed] == [(90, "up", 9), (90, "experts_down", 9)]
     assert ",24," in capsys.readouterr().err
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
 from gatedffn_kernels.arrays import BFLOAT16
 
@@ -25,9 +25,32 @@ def interpreting() -> Iterator[None]:
         yield
 
 
-def mend() -> None:
-    cast, dot, patch_tensor = (
+def patch() -> None:
+    _round_bfloat16()
+    _replace_builtins_once()
+
+
+def _replace_builtins_once() -> None:
+    """Once for each module in a launch. At every call of a function, it takes much of the interpreter's time."""
+    run, modules = InterpretedFunction.run, set[str]()
+
+    def fresh_run(kernel: Any, *arguments: Any, **options: Any) -> Any:
+        modules.clear()
+        return run(kernel, *arguments, **options)
+
+    def call(function: Any, *arguments: Any, **options: Any) -> Any:
+        if function.fn.__module__ not in modules:
+            modules.add(function.fn.__module__)
+            interpreter._patch_lang(function.fn)
+        return function.rewrite()(*arguments, **options)
+
+    InterpretedFunction.run, InterpretedFunction.__call__ = fresh_run, call
+
+
+def _round_bfloat16() -> None:
+    cast, binary_op, dot, patch_tensor = (
         InterpreterBuilder.cast_impl,
+        InterpreterBuilder.binary_op,
         InterpreterBuilder.create_dot,
         interpreter._patch_lang_tensor,
     )
@@ -47,11 +70,14 @@ def mend() -> None:
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
-    def subtract(builder: Any, a: Any, b: Any) -> Any:
-        difference = builder.binary_op(widen(a), widen(b), np.subtract)
-        return rounding_cast(builder, difference, a.dtype) if a.dtype.scalar == tl.bfloat16 else difference
+    def rounding_op(builder: Any, a: Any, b: Any, operation: Any) -> Any:
+        result = binary_op(builder, widen(a), widen(b), operation)
+        return rounding_cast(builder, result, a.dtype) if a.dtype.scalar == tl.bfloat16 else result
 
     InterpreterBuilder.cast_impl = rounding_cast
-    InterpreterBuilder.create_fsub = subtract
+    InterpreterBuilder.binary_op = rounding_op
+    InterpreterBuilder.get_bf16 = lambda _, value: TensorHandle(
+        np.array([value], BFLOAT16).view(np.uint16), tl.bfloat16
+    )
     InterpreterBuilder.create_dot = lambda builder, a, b, *rest: dot(builder, widen(a), widen(b), *rest)
     interpreter._patch_lang_tensor = patch_index

@@ -15,7 +15,7 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 if INTERPRETED:
     from gatedffn_kernels.gpu import interpreter
 
-    interpreter.mend()
+    interpreter.patch()
 
 
 class Variant:

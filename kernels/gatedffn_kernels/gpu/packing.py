@@ -1,69 +1,225 @@
-"""Weights laid out for the projection kernel."""
+"""Weights laid out for the kernels, at their stored size. `decoding` is the other half: it reads a tile of them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gatedffn_kernels.formats import Projection
+from gatedffn_kernels.formats import Groups, Projection
+from gatedffn_kernels.spec import Spec
+from gatedffn_kernels.weights import Weights
 
-ALIGNMENT = 64  # widths are padded with zeros to a multiple of this, so that loads can be wide and asynchronous
-WEAVE = 8  # a thread of a tensor-core product holds outputs 8 apart, so it gets a gate together with its up
+ALIGNMENT = 64  # widths are padded to a multiple of this, so that loads can be wide and asynchronous
+INTERLEAVE = 8  # a thread of a tensor-core product holds outputs 8 apart, so it gets a gate together with its up
+SMALLEST_GROUP = 16  # the depth of one tensor-core product
+
+# `decoding` turns a code into a 16-bit float by moving its bits, which gives the code's value times this unit.
+UNITS = {"int8": 2.0**-9, "int4": 2.0**-9, "fp8": 2.0**-8, "fp4": 2.0**-14}
+# Each column's group scales are normalised to just under this, which keeps its weights in float16's normal range.
+LARGEST_SCALE = 2.0**15
+E4M3_GAIN = 2.0**6  # e4m3 cannot hold such scales, so `decoding` multiplies them by this
+BYTE_SCALES = {torch.float8_e4m3fn: "e4m3", torch.float8_e8m0fnu: "e8m0"}
+
+
+class Format(NamedTuple):
+    """What a kernel is compiled for."""
+
+    encoding: str = "float"
+    per_word: int = 1  # weights in each element of `Packed.weight`
+    scales: str = ""  # "float", or one of BYTE_SCALES, if there are group scales
+    group: int = 0  # inputs that share a scale
+    width: int = 1  # columns that share a scale
 
 
 @dataclass(frozen=True)
 class Packed:
-    weight: Tensor  # [columns, depth] in the stored dtype, or int8 in words [columns, depth / 4]
+    """One projection, or gate and up with their columns interleaved. A mixture's has a first axis of experts."""
+
+    format: Format
+    weight: Tensor  # [columns, depth] floats, or [columns, depth / per_word] int32 words of codes
+    scales: Tensor | None  # [groups, columns / width]
+    zeros: Tensor | None  # int8, shaped as `scales`
     scale: Tensor | None  # [columns] float32
     bias: Tensor | None  # [columns] float32
+    order: Tensor | None  # [depth] int64: the input that each weight of a column multiplies
 
     @classmethod
     def of(cls, *projections: Projection) -> "Packed":
-        """One projection, or the gate and up with their columns alternating in runs of WEAVE."""
-        scales = [each.scale for each in projections if each.scale is not None]
-        biases = [
-            each.weight.new_zeros(each.weight.shape[1]) if each.bias is None else each.bias for each in projections
-        ]
-        has_bias = any(each.bias is not None for each in projections)
-        weight = _weave([each.weight.T for each in projections])
-        return cls(
-            _in_words(weight) if scales else weight,
-            _weave(scales) if scales else None,
-            _weave([bias.float() for bias in biases]) if has_bias else None,
-        )
+        """A mixture is packed an expert at a time, which bounds the temporary copies."""
+        if projections[0].weight.ndim == 2:
+            return _pack(projections)
+        held = len(projections[0].weight)
+        experts = (_pack([each.map(lambda t, slot=slot: t[slot]) for each in projections]) for slot in range(held))  # type: ignore[misc]
+        for slot, expert in enumerate(experts):
+            if slot == 0:
+                stacked = expert.map(lambda tensor: tensor.new_empty(held, *tensor.shape))
+            for target, source in zip(stacked.tensors.values(), expert.tensors.values(), strict=True):
+                target[slot] = source
+        return stacked
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Packed":
+        return replace(self, **{name: function(tensor) for name, tensor in self.tensors.items()})  # type: ignore[arg-type]
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     @property
     def columns(self) -> int:
-        return self.weight.shape[0]
+        return self.weight.shape[-2]
 
     @property
     def depth(self) -> int:
-        return self.weight.shape[1] * self.per_element
+        return self.weight.shape[-1] * self.format.per_word
 
-    @property
-    def per_element(self) -> int:
-        """The weights in each element of `weight`."""
-        return 1 if self.scale is None else 4
+
+@dataclass(frozen=True)
+class PackedWeights:
+    """A dense FFN or a mixture."""
+
+    spec: Spec
+    up: Packed  # with the gate, if there is one
+    down: Packed
+    parameter: Tensor  # [down.depth] float32, the activation's
+
+    @classmethod
+    def of(cls, weights: Weights) -> "PackedWeights":
+        if reason := unsupported(weights):
+            raise ValueError(f"the Triton back end cannot take these weights: {reason}")
+        parameter = padded(weights.parameter.float().expand(weights.up.d_out)).contiguous()
+        return cls(weights.spec, Packed.of(*weights.projections[:-1]), Packed.of(weights.down), parameter)
+
+    def expert(self, slot: int) -> "PackedWeights":
+        up, down = (each.map(lambda tensor: tensor[slot]) for each in (self.up, self.down))
+        return PackedWeights(self.spec.expert, up, down, self.parameter)
+
+    def clear_padding(self, h: Tensor) -> Tensor:
+        """f(0) need not be 0, and with a zero point the down projection's padding cannot always stand for 0 either."""
+        if self.down.format.encoding in ("int8", "int4") and self.spec.d_ff < self.down.depth:
+            h[:, self.spec.d_ff :].zero_()
+        return h
 
     @property
     def nbytes(self) -> int:
-        return sum(each.nbytes for each in (self.weight, self.scale, self.bias) if each is not None)
+        return sum(each.nbytes for each in (*self.up.tensors.values(), *self.down.tensors.values(), self.parameter))
+
+
+def unsupported(weights: Weights) -> str | None:
+    gate, up = weights.gate, weights.up
+    for each in weights.projections:
+        if each.groups and each.groups.size < each.d_in and each.groups.size % SMALLEST_GROUP:
+            return f"its groups are of {each.groups.size} weights, and not of a multiple of {SMALLEST_GROUP}"
+    if gate and _layout(gate) != _layout(up):
+        return f"gate and up are one product, but gate is {gate} and up is {up}"
+    if gate and gate.order is not None and up.order is not None and not up.order.is_meta:
+        return (
+            None if torch.equal(gate.order, up.order) else "gate and up are one product, but order their inputs apart"
+        )
+    return None
 
 
 def padded(tensor: Tensor) -> Tensor:
-    """The last axis made up to a multiple of ALIGNMENT."""
+    """The last axis made up to a multiple of ALIGNMENT with zeros."""
     missing = -tensor.shape[-1] % ALIGNMENT
     return F.pad(tensor, (0, missing)) if missing else tensor
 
 
-def _in_words(weight: Tensor) -> Tensor:
-    """An int32 holds the four int8 that one thread multiplies, from depths k, k + WEAVE, k + 1 and k + 1 + WEAVE."""
-    return torch.unflatten(weight, 1, (-1, 2, WEAVE)).mT.flatten(1).view(torch.int32)
+def trimmed(tensor: Tensor, width: int) -> Tensor:
+    """The inverse of `padded`."""
+    return tensor if tensor.shape[1] == width else tensor[:, :width].contiguous()
 
 
-def _weave(tensors: Sequence[Tensor]) -> Tensor:
-    padding = [amount for size in reversed(tensors[0].shape) for amount in (0, -size % ALIGNMENT)]
-    runs = [torch.unflatten(F.pad(each, padding), 0, (-1, WEAVE)) for each in tensors]
+def _layout(projection: Projection) -> tuple[object, ...]:
+    """A bias or a column's scale can be filled in for a projection that lacks it."""
+    return replace(projection, bias=None, scale=None).layout
+
+
+def _pack(projections: Sequence[Projection]) -> Packed:
+    first, bias = projections[0], None
+    if any(each.bias is not None for each in projections):
+        bias = _interleave([_per_column(each, each.bias, 0) for each in projections])
+    if first.encoding == "float":
+        return Packed(
+            Format(), _interleave([padded(each.weight.T) for each in projections]), None, None, None, bias, None
+        )
+
+    format = Format(first.encoding, 8 if first.is_4_bit else 4)
+    words = _in_words(_interleave([_codes(each) for each in projections]), format.per_word)
+    scale = _interleave([_column_scale(each) for each in projections]) / UNITS[first.encoding]
+    order = None
+    if first.order is not None:
+        order = torch.arange(words.shape[1] * format.per_word, device=words.device)
+        order[: first.d_in] = first.order
+    packed = Packed(format, words, None, None, scale, bias, order)
+    return _with_groups(packed, [each.groups for each in projections if each.groups], first.d_out)
+
+
+def _with_groups(packed: Packed, groups: Sequence[Groups], d_out: int) -> Packed:
+    if not groups:
+        return packed
+    assert packed.scale is not None
+    stored, size = groups[0].scales.dtype, groups[0].size
+    groups, in_blocks = [each.per_output(d_out) for each in groups], groups[0].width % INTERLEAVE == 0
+    width = INTERLEAVE if in_blocks and groups[0].zeros is None else 1
+    scales = _interleave([each.scales.T.float() for each in groups])[::width].T.double()
+    zeros = [each.zeros.T for each in groups if each.zeros is not None]
+    if width > 1:  # there are few of them, and a load must be of 4 bytes to be asynchronous
+        stored = torch.float32
+
+    if stored == torch.float8_e4m3fn:
+        gains = torch.full_like(scales[0], E4M3_GAIN)
+    else:
+        largest = scales.abs().amax(dim=0)
+        gains = torch.where(largest == 0, 1, LARGEST_SCALE * largest.frexp().mantissa / largest)  # powers of two
+        scales = scales * gains
+    scales = scales.float().to(stored).contiguous()
+    group = size if len(scales) > 1 else packed.depth
+    return replace(
+        packed,
+        format=packed.format._replace(scales=BYTE_SCALES.get(stored, "float"), group=group, width=width),
+        scales=_to_depth(scales.view(torch.uint8) if stored in BYTE_SCALES else scales, packed.depth, group),
+        zeros=_to_depth(_interleave(zeros).T, packed.depth, group) if zeros else None,
+        scale=(packed.scale / gains.repeat_interleave(width)).float(),
+    )
+
+
+def _to_depth(per_group: Tensor, depth: int, group: int) -> Tensor:
+    """The last group goes on through the padding."""
+    return per_group[
+        torch.arange(-(-depth // group), device=per_group.device).clamp(max=len(per_group) - 1)
+    ].contiguous()
+
+
+def _per_column(projection: Projection, values: Tensor | None, default: float) -> Tensor:
+    if values is None:
+        return torch.full((projection.d_out,), default, dtype=torch.float32, device=projection.weight.device)
+    return values.float()
+
+
+def _column_scale(projection: Projection) -> Tensor:
+    scale = _per_column(projection, projection.scale, 1)
+    if projection.encoding == "fp8":  # its code for NaN would be decoded as a number
+        return scale.masked_fill((projection.weight.view(torch.uint8) & 0x7F == 0x7F).any(dim=0), torch.nan)
+    return scale
+
+
+def _codes(projection: Projection) -> Tensor:
+    """Unsigned, [out, depth]."""
+    codes = padded(projection.codes().T.view(torch.uint8))
+    return codes ^ 0x80 if projection.encoding == "int8" else codes
+
+
+def _in_words(codes: Tensor, per_word: int) -> Tensor:
+    """A word holds weights that one thread multiplies: depths k, k + 8, … in its low half, and the next in its high."""
+    codes = torch.unflatten(codes, 1, (-1, per_word // 2, INTERLEAVE)).mT.flatten(1)
+    return (codes if per_word == 4 else codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int32)
+
+
+def _interleave(tensors: Sequence[Tensor]) -> Tensor:
+    """Each tensor's first axis is padded with zeros, and they take turns along it in runs of INTERLEAVE."""
+    padding = (0, 0) * (tensors[0].ndim - 1) + (0, -len(tensors[0]) % ALIGNMENT)
+    runs = [torch.unflatten(F.pad(each, padding), 0, (-1, INTERLEAVE)) for each in tensors]
     return torch.stack(runs, dim=1).flatten(0, 2).contiguous()

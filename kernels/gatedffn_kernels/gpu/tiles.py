@@ -1,82 +1,98 @@
-"""The tile table, and the rule that picks from it. Nothing is tuned while serving."""
+"""The table of tile configs, and the rule that picks from it. Nothing is tuned while serving."""
 
 import csv
-from ast import literal_eval
+from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import NamedTuple
 
 import torch
 
-from gatedffn_kernels.gpu.packing import ALIGNMENT
+from gatedffn_kernels.gpu.packing import ALIGNMENT, BYTE_SCALES, Packed
 
 TABLE = Path(__file__).with_name("tiles.csv")
 SMALLEST_ARCH = 89  # its 99 KiB of shared memory is the least of any supported GPU, so its tiles fit an unknown one
 
-# direct: both operands share a 16-bit dtype. int8: int8 weights and 16-bit rows.
-# pieces: the rows are cut into bfloat16 pieces. wide: the weights are cut too.
-Product = Literal["direct", "int8", "pieces", "wide"]
-Step = Literal["up", "down"]
-
-SPLIT_DEPTH = {"direct": 1024, "int8": 256, "pieces": 128, "wide": 128}  # the least that repays a split's partial sums
+# Each kind of product, with the least depth that repays the partial sums of split-K.
+PRODUCTS = {
+    "direct": 1024,  # both operands have one 16-bit dtype
+    "8bit": 256,  # the weights are decoded to the rows' 16-bit dtype
+    "4bit": 256,
+    "pieces": 128,  # the rows are cut into bfloat16 pieces
+    "wide": 128,  # the weights are cut too
+}
+PROJECTIONS = ("up", "down", "experts_up", "experts_down")
 MOST_SPLITS = 16
+# Batches are planned by their row count rounded up to one of these, so the plans are few and known in advance.
+ROW_CLASSES = tuple(2**power for power in range(4, 14))
 
 
-@dataclass(frozen=True)
-class Tile:
+class Tile(NamedTuple):
     arch: int
     product: str
-    step: str
-    least: float  # it is chosen only if it can make this many programs for each multiprocessor
-    rows: int
-    columns: int
-    depth: int
+    projection: str
+    min_programs: float  # it is chosen only if it can make this many programs for each multiprocessor
+    block_m: int
+    block_n: int
+    block_k: int
     warps: int
     stages: int
-    tma: int  # 1: loads go through descriptors, on sm_90 and later
+    tma: int  # the operands that load through descriptors, from sm_90 on: 1 for the weights, 2 for the rows as well
     persistent: int  # 1: one program for each multiprocessor, which takes tile after tile
-    cublas: int  # 1: cuBLAS is faster for a step that would get this tile
+    occupancy: int  # programs that are to share a multiprocessor: it bounds their registers, and split-K aims for it
+    cublas: int  # 1: cuBLAS is faster for a projection that would get this tile
 
     @property
     def in_pieces(self) -> bool:
         return self.product in ("pieces", "wide")
 
-    def count(self, rows: int, columns: int) -> int:
-        return -(-rows // self.rows) * -(-columns // self.columns)
+    def programs(self, rows: int, columns: int) -> int:
+        return -(-rows // self.block_m) * -(-columns // self.block_n)
 
 
 @dataclass(frozen=True)
 class Gpu:
-    tiles: tuple[Tile, ...]  # for each product and step a ladder, from the smallest up
+    tiles: tuple[Tile, ...]  # for each product and projection, from the smallest up
     processors: int
 
-    def choose(self, product: Product, step: Step, rows: int, columns: int, depth: int) -> tuple[Tile, int]:
-        """The last tile that the rows fill and that keeps the GPU busy, and how often to split the depth."""
-        tile, *larger = (each for each in self.tiles if (each.product, each.step) == (product, step))
-        most_splits = max(1, min(MOST_SPLITS, depth // SPLIT_DEPTH[product])) if step == "down" else 1
+    def choose(self, product: str, projection: str, rows: int, columns: int, depth: int) -> tuple[Tile, int]:
+        """The last tile that the rows fill and that keeps the GPU busy, and the number of its splits."""
+        tile, *larger = (each for each in self.tiles if (each.product, each.projection) == (product, projection))
+        most_splits = max(1, min(MOST_SPLITS, depth // PRODUCTS[product])) if projection == "down" else 1
         if depth > ALIGNMENT:  # a toy layer is not worth compiling more for
             for each in larger:
-                if rows >= each.rows and each.count(rows, columns) * most_splits >= each.least * self.processors:
+                programs = each.programs(rows, columns) * most_splits
+                if rows >= each.block_m and programs >= each.min_programs * self.processors:
                     tile = each
-        return tile, max(1, min(most_splits, self.processors // tile.count(rows, columns)))
+        return tile, max(1, min(most_splits, tile.occupancy * self.processors // tile.programs(rows, columns)))
 
 
-def product_of(x: torch.dtype, weight: torch.dtype) -> Product:
-    if x != torch.float32 and weight in (x, torch.int8):
-        return "int8" if weight == torch.int8 else "direct"
-    return "pieces" if weight in (torch.bfloat16, torch.int8) else "wide"
+def row_class(rows: float) -> int:
+    return ROW_CLASSES[bisect_left(ROW_CLASSES, rows, hi=len(ROW_CLASSES) - 1)]
+
+
+def product_of(x: torch.dtype, packed: Packed) -> str:
+    format = packed.format
+    if format.encoding == "float":
+        if packed.weight.dtype == x != torch.float32:
+            return "direct"
+        return "pieces" if packed.weight.dtype == torch.bfloat16 else "wide"
+    if x != torch.float32:
+        return f"{32 // format.per_word}bit"
+    fits_bfloat16 = not format.scales or (format.encoding == "fp4" and format.scales in BYTE_SCALES.values())
+    return "pieces" if fits_bfloat16 else "wide"
 
 
 def read_table() -> list[Tile]:
-    """A line may name several products and steps."""
+    """A line may name several products and projections."""
     with TABLE.open(newline="") as file:
         _, *lines = csv.reader(file)
     return [
-        Tile(int(arch), product, step, float(least), *map(literal_eval, rest))
-        for arch, products, steps, least, *rest in lines
+        Tile(int(arch), product, projection, float(min_programs), *map(int, rest))
+        for arch, products, projections, min_programs, *rest in lines
         for product in products.split()
-        for step in steps.split()
+        for projection in projections.split()
     ]
 
 
@@ -90,6 +106,6 @@ def tiles_for(arch: int) -> tuple[Tile, ...]:
 @cache
 def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":
-        return Gpu(tiles_for(90), processors=4)  # the interpreter: so few that small blocks reach every path
+        return Gpu(tiles_for(90), processors=4)  # the interpreter: so few that small layers reach every path
     properties = torch.cuda.get_device_properties(device)
     return Gpu(tiles_for(10 * properties.major + properties.minor), properties.multi_processor_count)

@@ -12,7 +12,6 @@ import subprocess
 import sys
 import tempfile
 from contextlib import nullcontext
-from dataclasses import asdict, replace
 from itertools import product
 from types import SimpleNamespace
 
@@ -21,16 +20,28 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from gatedffn_kernels import ACTIVATIONS, Weights
-from gatedffn_kernels.gpu import FFN, elementwise, launch, warm_up
-from gatedffn_kernels.gpu.ffn import Plan
-from gatedffn_kernels.gpu.matmul import activate_product, add_splits, project
+from gatedffn_kernels.gpu import FFN, Experts, dense, elementwise, experts, launch, warm_up
+from gatedffn_kernels.gpu.dense_kernels import activate_product, add_splits, project
+from gatedffn_kernels.gpu.experts_kernels import add_picks, project_experts, sort_pairs
+from gatedffn_kernels.gpu.packing import PackedWeights
 from gatedffn_kernels.gpu.pointwise import pointwise
 from gatedffn_kernels.gpu.tiles import Gpu, product_of, tiles_for
+from gatedffn_kernels.spec import NO_CLAMPS, Clamps
 
-F32, F16, BF16, INT8 = torch.float32, torch.float16, torch.bfloat16, torch.int8
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 # (rows, weights): the pair of each product that needs the most registers and shared memory.
-OPERANDS = {"direct": (BF16, BF16), "int8": (BF16, INT8), "pieces": (F32, BF16), "wide": (F32, F32)}
-OTHER_OPERANDS = [(F16, F16), (F16, INT8), (F32, INT8), (F32, F16), (F16, BF16), (BF16, F16), (F16, F32), (BF16, F32)]
+OPERANDS = {
+    "direct": (BF16, "bfloat16"),
+    "8bit": (BF16, "fp8"),
+    "4bit": (BF16, "nvfp4"),
+    "pieces": (F32, "bfloat16"),
+    "wide": (F32, "float32"),
+}
+OTHER_OPERANDS = [
+    *((F16, each) for each in ("float16", "bfloat16", "float32", "int8", "mxfp4")),
+    *((F32, each) for each in ("float16", "int8", "int4", "mxfp4")),
+    *((BF16, each) for each in ("float16", "float32", "int4")),
+]
 
 
 class IdleDriver:
@@ -56,17 +67,19 @@ class IdleDriver:
         return lambda *_: setattr(self, "launched", metadata.hash)
 
 
-def block(dtype, activation="swiglu", d_model=64, d_ff=64, biases=False, gated=True):
+def layer(format, activation="swiglu", d_model=64, d_ff=64, biases=False, gated=True, clamps=NO_CLAMPS, held=0):
     shapes = {"w_up": (d_model, d_ff), "w_down": (d_ff, d_model)} | ({"w_gate": (d_model, d_ff)} if gated else {})
     if biases:
         shapes |= {"b_up": (d_ff,), "b_down": (d_model,)}
-    tensors = {name: torch.ones(shape, dtype=BF16 if dtype == INT8 else dtype) for name, shape in shapes.items()}
-    weights = Weights.named(tensors, activation, alpha=0.25 if activation == "prelu" else None)
-    return weights.quantized() if dtype == INT8 else weights
+    dtype, first = getattr(torch, format) if "float" in format else BF16, [held] if held else []
+    tensors = {name: torch.ones(*first, *shape, dtype=dtype) for name, shape in shapes.items()}
+    alpha = 0.25 if activation == "prelu" else None
+    weights = Weights.named(tensors, activation, alpha, clamps=clamps, stacked=bool(held))
+    return PackedWeights.of(weights if "float" in format else weights.quantized(format))
 
 
 def compiled():
-    functions = (project, add_splits, activate_product, pointwise)
+    functions = (project, add_splits, activate_product, sort_pairs, project_experts, add_picks, pointwise)
     return [kernel for each in functions for kernel in each.device_caches[0][0].values()]
 
 
@@ -87,13 +100,29 @@ def describe(driver):
     }
 
 
-def describe_tile(driver, tile, x_dtype, w_dtype, **options):
-    ffn, plan = FFN(block(w_dtype, **options), Gpu((tile,), 1)), Plan(tile, tile, 1)
-    if tile.step == "up":
-        ffn.project_up(torch.ones(1, 64, dtype=x_dtype), plan)
+def describe_tile(driver, tile, dtype, format, **options):
+    tile, is_up = tile._replace(cublas=0), tile.projection.endswith("up")
+    x = torch.ones(1, 256, dtype=F32 if tile.in_pieces and not is_up else dtype)
+    options |= {"d_model": 256, "d_ff": 256}
+    if tile.projection.startswith("experts"):
+        plan = experts.Plan(layer(format, held=2, **options), dtype, tile, tile)
+        plan._sort = plan._add = lambda *_, **__: None
+        setattr(plan, "down" if is_up else "up", Skipped(tile))
+        plan(x.to(dtype), torch.zeros(1, 1, dtype=torch.int32), torch.ones(1, 1))
     else:
-        ffn.project_down(torch.ones(1, 64, dtype=F32 if tile.in_pieces else x_dtype), plan, x_dtype)
-    return {"tile": asdict(tile), "case": f"{x_dtype} on {w_dtype} {options}", **describe(driver)}
+        plan = dense.Plan(layer(format, **options), dtype, 1, tile, tile, 1)
+        (plan.project_up if is_up else plan.project_down)(x)
+    return {"tile": tile._asdict(), "case": f"{dtype} on {format} {options}", **describe(driver)}
+
+
+class Skipped:
+    """Stands in for a projection that is not to be compiled."""
+
+    def __init__(self, tile):
+        self.tile = tile
+
+    def __call__(self, *_, **__):
+        pass
 
 
 def compiled_by(action):
@@ -103,9 +132,20 @@ def compiled_by(action):
 
 
 def every_row_count(ffn):
+    d_model = ffn.weights.spec.d_model
     for rows in (2, 15, 16, 17, 33, 100, 129, 300, 1000, 4097, 9000):
-        ffn(torch.empty(rows, ffn.spec.d_model, dtype=BF16), False)
-    ffn(torch.empty(1 + ffn.spec.d_model, dtype=BF16)[None, 1:], True)  # not aligned
+        ffn(torch.empty(rows, d_model, dtype=BF16), False)
+    ffn(torch.empty(1 + d_model, dtype=BF16)[None, 1:], True)  # not aligned
+
+
+def route(mixture, rows, picks, offset=0):
+    x, slots = torch.empty(rows, 128, dtype=BF16), torch.zeros(offset + rows * picks, dtype=torch.int32)
+    mixture(x, slots[offset:].view(rows, picks), slots.float()[offset:].view(rows, picks))
+
+
+def every_routing(mixture):
+    for rows, picks, offset in product((1, 2, 16, 100, 3000), (1, 3, 16), (0, 1)):
+        route(mixture, rows, picks, offset)
 
 
 def every_elementwise_call():
@@ -117,32 +157,39 @@ def every_elementwise_call():
 
 
 def report_tiles(driver):
-    return [describe_tile(driver, tile, *OPERANDS[tile.product]) for tile in tiles_for(driver.target.arch)]
+    """A tile that serves both projections is compiled for up alone, whose epilogue needs more."""
+    tiles = tiles_for(driver.target.arch)
+    ups = {tile._replace(projection=tile.projection.replace("up", "down")) for tile in tiles if "up" in tile.projection}
+    return [describe_tile(driver, tile, *OPERANDS[tile.product]) for tile in tiles if tile not in ups]
 
 
 def report_variants(driver):
-    """The other dtypes and the other activations, each on its largest tile."""
-    largest = {(tile.product, tile.step): tile for tile in tiles_for(driver.target.arch)}
+    """The other dtypes, formats and activations, each on its largest tile."""
+    largest = {(tile.product, tile.projection): tile for tile in tiles_for(driver.target.arch)}
     found = [
-        describe_tile(driver, largest[product_of(*pair), step], *pair)
-        for pair, step in product(OTHER_OPERANDS, ("up", "down"))
+        describe_tile(driver, largest[product_of(dtype, layer(format).up), "up"], dtype, format)
+        for dtype, format in OTHER_OPERANDS
     ]
     for activation, gated in product(ACTIVATIONS, (True, False)):
-        options = {"activation": activation.name, "biases": True, "gated": gated}
-        found.append(describe_tile(driver, largest["direct", "up"], BF16, BF16, **options))
+        clamps = Clamps(7, up_offset=1) if gated else NO_CLAMPS
+        options = {"activation": activation.name, "biases": True, "gated": gated, "clamps": clamps}
+        found.append(describe_tile(driver, largest["direct", "up"], BF16, "bfloat16", **options))
     return found
 
 
 def report_compilations(driver):
-    ffn = FFN(block(BF16, d_model=130, d_ff=2000, biases=True), Gpu(tiles_for(driver.target.arch), 132))
-    tiles = tuple(replace(tile, cublas=1) for tile in ffn.gpu.tiles)
-    on_cublas = FFN(block(BF16), Gpu(tiles, 132))
+    gpu = Gpu(tiles_for(driver.target.arch), 132)
+    ffn = FFN(layer("bfloat16", d_model=130, d_ff=2000, biases=True), gpu)
+    mixture = Experts(layer("bfloat16", d_model=128, d_ff=128, held=2), gpu)
+    on_cublas = FFN(layer("bfloat16"), Gpu(tuple(tile._replace(cublas=1) for tile in gpu.tiles), 132))
     on_cublas(torch.empty(1, 64, dtype=BF16), False)
     return {
         "after cuBLAS": describe(driver),
         "other row counts on cuBLAS": compiled_by(lambda: every_row_count(on_cublas)),
         "first call": compiled_by(lambda: ffn(torch.empty(1, 130, dtype=BF16), False)),
         "other row counts": compiled_by(lambda: every_row_count(ffn)),
+        "first routing": compiled_by(lambda: route(mixture, 1, 1)),
+        "other routings": compiled_by(lambda: every_routing(mixture)),
         "warm-up": compiled_by(lambda: warm_up(torch.device("cpu"))),
         "elementwise calls": compiled_by(every_elementwise_call),
         "last elementwise kernel": describe(driver),

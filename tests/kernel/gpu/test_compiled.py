@@ -71,6 +71,12 @@ def test_a_new_row_count_or_alignment_compiles_nothing(reports):
     assert found["other row counts"] == 0
 
 
+def test_a_mixture_compiles_nothing_for_a_new_number_of_rows_or_picks(reports):
+    found = reports[90, "compilations"].result()
+    assert found["first routing"] > 0
+    assert found["other routings"] == 0
+
+
 def test_the_kernel_after_cublas_is_compiled_ahead_and_moves_16_bytes_at_a_time(reports):
     found = reports[90, "compilations"].result()
     assert found["other row counts on cuBLAS"] == 0

@@ -5,67 +5,64 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import astuple, replace
 
 import pytest
 import torch
 
 from gatedffn_kernels import ACTIVATIONS, FusedFFN, Weights, activate, reference
-from gatedffn_kernels.gpu import FFN, launch, matmul, pointwise
-from gatedffn_kernels.gpu.ffn import Plan
-from gatedffn_kernels.gpu.packing import padded
-from gatedffn_kernels.gpu.tiles import Gpu, gpu_of, read_table
+from gatedffn_kernels.gpu import FFN, dense_kernels, launch, pointwise
+from gatedffn_kernels.gpu.dense import Plan
+from gatedffn_kernels.gpu.packing import PackedWeights, padded
+from gatedffn_kernels.spec import QUANTIZED_FORMATS, Clamps
 from support.maths import assert_rows_close, expected_ffn, random_rows, random_tensors
+from support.tiles import DEVICE, OPERANDS, gpu_with, name_of, random_weights, tiles_of
 
-DEVICE = torch.device("cpu" if launch.INTERPRETED else "cuda:0")
-# The interpreter runs every architecture's tiles. Warps and stages mean nothing to it.
-SHAPES = {replace(tile, arch=0, step="up", least=0, warps=4, stages=1, cublas=0) for tile in read_table()}
-TILES = sorted(SHAPES, key=astuple) if launch.INTERPRETED else gpu_of(DEVICE).tiles
-DTYPES = {"direct": torch.bfloat16, "int8": torch.float16, "pieces": torch.float32, "wide": torch.float32}
+TILES = tiles_of("up", "down")
 DIRECT = [tile for tile in TILES if tile.product == "direct"]
+ALL_CUBLAS = gpu_with(DIRECT[0]._replace(cublas=1))
 
 interpreted = pytest.mark.skipif(not launch.INTERPRETED, reason="reaches into the interpreter")
-
-
-def gpu_with(*tiles, processors=1):
-    """These tiles serve both steps."""
-    return Gpu(tuple(replace(tile, step=step) for step in ("up", "down") for tile in tiles), processors)
-
-
-ALL_CUBLAS = gpu_with(replace(DIRECT[0], cublas=1))
 
 
 def on_device(tensors):
     return Weights.named(tensors, "silu").to(DEVICE)
 
 
-@pytest.mark.parametrize("tile", TILES, ids=lambda tile: "-".join(map(str, astuple(tile)[1:])))
+@pytest.mark.parametrize("tile", TILES, ids=name_of)
 def test_every_tile_is_right_at_ragged_edges_and_when_split(tile):
-    dtype = torch.float32 if tile.product == "wide" else torch.bfloat16
-    weights = on_device(random_tensors(150, 170, 130, biases=True, dtype=dtype))
-    weights = weights.quantized() if tile.product == "int8" else weights
-    x = random_rows(tile.rows + 3, 150, dtype=DTYPES[tile.product]).to(DEVICE)
+    dtype, format = OPERANDS[tile.product]
+    weights = random_weights(150, 170, 70, format=format, biases=True)
+    x = random_rows(tile.block_m + 3, 150, dtype=dtype).to(DEVICE)
     expected_y, expected_hidden = (each.cpu() for each in reference.ffn(weights, x))
-    ffn = FFN(weights, gpu_with(tile, processors=3))
+    # With 4 splits, the last have nothing to add.
+    whole, split = (Plan(PackedWeights.of(weights), dtype, 3, tile, tile, splits) for splits in (1, 4))
     with launch.on(DEVICE):
-        h = ffn.project_up(padded(x), Plan(tile, tile, 1))
+        h = whole.project_up(padded(x))
         assert_rows_close(h[:, :170], expected_hidden)
-        for splits in (1, 4):  # with 4, the last splits have nothing to add
-            assert_rows_close(ffn.project_down(h, Plan(tile, tile, splits), x.dtype)[:, :130], expected_y)
+        for plan in (whole, split):
+            assert_rows_close(plan.project_down(h)[:, :70], expected_y)
+
+
+@pytest.mark.parametrize("gpu", [None, ALL_CUBLAS], ids=["epilogue", "after cuBLAS"])
+@pytest.mark.parametrize("clamps", [Clamps(0.5, "gate", 1), Clamps(0.25, "activation")], ids=str)
+def test_clamps_are_applied(clamps, gpu):
+    weights, x = random_weights(20, 30, format="float16", clamps=clamps), random_rows(3, 20).half().to(DEVICE)
+    for got, expected in zip(FFN(weights, gpu)(x, True), reference.ffn(weights, x), strict=True):
+        assert_rows_close(got, expected.cpu())
 
 
 def test_tiles_in_more_than_one_group_are_each_computed():
     tile = DIRECT[0]
-    tensors, x = random_tensors(8, 70, 70, dtype=torch.bfloat16), random_rows(10 * tile.rows + 1, 8).bfloat16()
+    tensors, x = random_tensors(8, 70, 70, dtype=torch.bfloat16), random_rows(10 * tile.block_m + 1, 8).bfloat16()
     (y,) = FFN(on_device(tensors), gpu_with(tile))(x.to(DEVICE), False)
     assert_rows_close(y, expected_ffn(tensors, "silu", x)[0])
 
 
 @pytest.mark.parametrize("biases", [False, True])
-def test_cublas_takes_the_steps_that_the_table_gives_it_unless_they_have_a_bias(biases):
+def test_cublas_takes_the_projections_that_the_table_gives_it_unless_they_have_a_bias(biases):
     tensors, x = random_tensors(20, 30, biases=biases, dtype=torch.float16), random_rows(40, 20).half()
     ffn = FFN(on_device(tensors), ALL_CUBLAS)
-    plan = ffn.plan(64, x.dtype)
+    plan = Plan(ffn.weights, x.dtype, 1, *ffn.choose(64, x.dtype))
     assert (plan.up is None) == (plan.down is None) == (not biases)
     with torch.autocast(DEVICE.type, torch.bfloat16):
         (y,) = ffn(x.to(DEVICE), False)
@@ -89,7 +86,7 @@ def test_a_product_that_overflows_in_cublas_is_not_hidden_by_the_activation():
 
 
 def test_cublas_starts_up_in_the_first_call_and_so_never_in_a_capture(monkeypatch):
-    gpu = gpu_with(DIRECT[0], replace(DIRECT[-1], cublas=1))
+    gpu = gpu_with(DIRECT[0], DIRECT[-1]._replace(cublas=1))
     ffn, products = FFN(on_device(random_tensors(8, 80, dtype=torch.float16)), gpu), []
     monkeypatch.setattr(torch, "mm", lambda *_, out: products.append(out) or out)
     ffn(torch.ones(1, 8, dtype=torch.float16, device=DEVICE), False)
@@ -97,20 +94,11 @@ def test_cublas_starts_up_in_the_first_call_and_so_never_in_a_capture(monkeypatc
 
 
 def test_tma_reads_a_lone_row_whatever_stride_torch_gave_it():
-    tile = next((tile for tile in TILES if tile.tma and tile.product == "int8"), None) or pytest.skip("needs TMA")
+    tile = next((tile for tile in TILES if tile.tma == 2 and tile.product == "8bit"), None) or pytest.skip("needs TMA")
     weights = on_device(random_tensors(64, 64, dtype=torch.bfloat16)).quantized()
     x = random_rows(64, 1).bfloat16().to(DEVICE).T
     assert (x.is_contiguous(), x.stride()) == (True, (1, 1))
     assert_rows_close(FFN(weights, gpu_with(tile))(x, False)[0], reference.ffn(weights, x)[0].cpu())
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-def test_every_int8_is_widened_exactly_and_stays_in_its_place(dtype):
-    steps = (torch.arange(64 * 255) % 255 - 127).view(255, 64).T.float()
-    steps[0] = 127  # so that every scale is 1
-    weights = Weights.named({"w_up": steps, "w_down": torch.ones(255, 1)}, "leaky_relu", 1.0).to(DEVICE).quantized()
-    _, hidden = FFN(weights)(torch.eye(64, dtype=dtype, device=DEVICE), True)
-    assert torch.equal(hidden.cpu().float(), steps)
 
 
 def test_a_bias_on_one_of_gate_and_up_stays_with_it():
@@ -190,7 +178,7 @@ def test_activations_past_2_to_the_31_elements_are_reached():
 def test_kernels_launch_with_their_tensors_device_current(monkeypatch):
     current, seen = [], []
     monkeypatch.setattr(launch, "on", lambda device: nullcontext(current.append(device)))
-    for kernel in (matmul.project, pointwise.pointwise):
+    for kernel in (dense_kernels.project, pointwise.pointwise):
         monkeypatch.setattr(kernel, "run", lambda *_, **__: seen.append(current[-1]))
     FFN(on_device(random_tensors(4, 4)))(torch.ones(1, 4), False)
     pointwise.elementwise(ACTIVATIONS[0].value, torch.ones(1, device="meta"), torch.zeros(()), ())
@@ -233,12 +221,11 @@ def test_a_caller_can_capture_an_activation_in_a_graph():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32, torch.int8], ids=str)
+@pytest.mark.parametrize("format", ["bfloat16", "float16", "float32", *QUANTIZED_FORMATS])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-def test_a_deep_layer_is_accurate_and_gives_the_same_bits_every_time(dtype, stored):
+def test_a_deep_layer_is_accurate_and_gives_the_same_bits_every_time(dtype, format):
     """A race shows only on a busy GPU, and not in every run."""
-    weights = on_device(random_tensors(2048, 8192, dtype=torch.bfloat16 if stored == torch.int8 else stored))
-    weights = weights.quantized() if stored == torch.int8 else weights
+    weights = random_weights(2048, 8192, format=format)
     ffn = FusedFFN(weights)
     for rows in (16, 32, 50, 128, 300, 2000):
         x = random_rows(rows, 2048, dtype=dtype).to(DEVICE)
