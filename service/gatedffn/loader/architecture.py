@@ -87,13 +87,13 @@ class Architecture:
         Where the checkpoint does not show a block's spelling, or whether a layer is dense or sparse, this gives every
         possibility, so that no `--only` glob can pass a missing module by.
         """
-        shown = range(1 + max(place.layer for place in found))
         for base in {place.base for place in found}:
             held = {(place.block, place.layer) for place in found if place.base == base}
             kinds = {layer: block.layer_kind for block, layer in held if block.layer_kind}
             for block, layers in self._layers.items():
                 paths = {place.path for place in found if place.block is block} or block.paths
-                for layer in shown if layers is None else layers:
+                shown = (place.layer for place in found if place.block.layers == block.layers)
+                for layer in range(1 + max(shown, default=0)) if layers is None else layers:
                     if (block, layer) not in held and block.layer_kind in (None, kinds.get(layer, block.layer_kind)):
                         yield from (Place(block, layer, base, path) for path in paths)
 
@@ -181,7 +181,7 @@ def _family(config: Config, model_type: str) -> Family:
 
 def _check_own_code(config: Config, model_type: str) -> None:
     """Many repositories keep a copy of their type's own code, such as Phi3ForCausalLM. Any other may do anything."""
-    words = re.split(r"[-_]", model_type.removesuffix("_text"))
+    words = re.split(r"[-_]", re.sub("_text|_vl", "", model_type))
     for auto_class, target in config.section("auto_map").values.items():
         name = str(target).rpartition(".")[2]
         own = name.lower().startswith(words[0]) and all(word in name.lower() for word in words)

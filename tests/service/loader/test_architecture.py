@@ -97,6 +97,7 @@ def test_a_wrappers_config_may_hold_the_language_models_settings_at_its_top_leve
         ("hunyuan_v1_moe", {"moe_topk": [2, 2], "auto_map": {"AutoModel": "hunyuan.HunYuanMoEV1Model"}}),
         ("nemotron_h", {"drop": ["layer_types", "layers_block_type"], "hybrid_override_pattern": "-E*"}),
         ("gpt_oss", {"swiglu_limit": 7}),
+        ("gpt2", {"model_type": "gpt-sw3"}),
     ],
 )
 def test_configs_are_read_as_they_are_published(tmp_path, model_type, settings):

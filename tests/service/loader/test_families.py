@@ -28,6 +28,7 @@ from support.checkpoints import (
     randomise,
     tiny_config,
 )
+from support.models_page import PAGE, updated
 
 # A language model that transformers has no class for by itself is tested inside its wrapper.
 WRAPPED_ONLY = set(MULTIMODAL.values()) - set(MODEL_MAPPING_NAMES) - set(CAUSAL_LMS)
@@ -150,3 +151,14 @@ def test_a_wrappers_language_model_is_of_the_type_that_transformers_takes(wrappe
     sections = CONFIG_MAPPING[wrapper].sub_configs_defaults
     section = sections.get("text_config") or sections["decoder"]
     assert (MULTIMODAL[wrapper], wrapper in OPEN_WRAPPERS) == (section.model_type, section.config_class is AutoConfig)
+
+
+@pytest.mark.parametrize("model_type", REFUSED)
+def test_a_refused_type_is_told_the_cause(model_type):
+    with pytest.raises(SetupError, match=f"{model_type} {REFUSED[model_type]}"):
+        Architecture(Config("config.json", {"model_type": model_type}))
+
+
+def test_the_manuals_tables_are_the_loaders():
+    page = PAGE.read_text()
+    assert page == updated(page), "run tests/support/models_page.py"
