@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 Formula = Callable[["Tensor", "Tensor"], "Tensor"]
 
 PARAMETERS = ("alpha", "beta")
+SOFTMAX_FORMULA = "exp(xᵢ)/Σⱼ exp(xⱼ) along axis"
 LARGEST_FLOAT32 = 3.4028234663852886e38
 
 

@@ -11,8 +11,6 @@ from gatedffn_kernels.backends import BackendChoice
 from gatedffn_kernels.errors import InputError
 from gatedffn_kernels.operators import define, is_watched
 
-FORMULA = "exp(xᵢ)/Σⱼ exp(xⱼ) along axis"
-
 
 def softmax(x: Tensor, axis: int = -1, *, backend: BackendChoice = "auto") -> Tensor:
     """−∞ masks an entry, and a lone +∞ takes all the weight. A row with no limit (all −∞, two +∞, a NaN) is NaN."""

@@ -1,6 +1,5 @@
 """The `gatedffn` command. Each subcommand imports what it needs, so that `--help` and `loadtest` never load torch."""
 
-import os
 import signal
 import sys
 from functools import wraps
@@ -11,9 +10,8 @@ import typer
 from gatedffn import __version__
 from gatedffn.commands.loadtest.plan import Plan
 from gatedffn.errors import GatedFFNError
-from gatedffn.settings import ActivationName, Backend, Device, Only, Quantize, Settings, Threads
+from gatedffn.settings import FROM_ENVIRONMENT, ActivationName, Backend, Device, Only, Quantize, Settings, Threads
 
-FROM_ENVIRONMENT = {"auto_envvar_prefix": "GATEDFFN"}
 CHECKED = "random:swiglu:896x4864:bfloat16"
 
 app = typer.Typer(
@@ -35,10 +33,8 @@ def root(
 @app.command("serve", context_settings=FROM_ENVIRONMENT)
 @wraps(Settings, updated=())  # its fields are the flags
 def serve(**flags: Any) -> None:
-    # Imports take seconds, and a container's first process ignores a signal for which it has no handler.
+    # A container's first process ignores a signal for which it has no handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    # OpenMP reads this as torch is imported. By default its idle threads spin for milliseconds, against the event loop.
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     from gatedffn.supervisor.serve import serve
 
     serve(Settings(**flags))
@@ -74,11 +70,16 @@ def check(
 ) -> None:
     """Test the kernels on this device. Shows their error against float64, and their speed beside torch's."""
     from gatedffn.commands.check import check
-    from gatedffn.engine.device import Engine
+    from gatedffn.engine import device as engine
+    from gatedffn.engine.discovery import find_devices
     from gatedffn.loader import find_modules
 
     blocks = find_modules(sources or [CHECKED], only or (), activation)
-    raise typer.Exit(0 if check(blocks, Engine(device, backend, threads, quantize)) else 1)
+    names, warning = find_devices(device, backend)
+    if warning:
+        typer.echo(f"WARNING: {warning}", err=True)
+    passed = [check(blocks, engine.Device(name, backend, threads, quantize)) for name in names]
+    raise typer.Exit(0 if all(passed) else 1)
 
 
 @app.command("loadtest")

@@ -41,7 +41,7 @@ class UnauthorizedError(APIError):
 
 
 class ForbiddenError(APIError):
-    """Writes need a server that has a store and an API key."""
+    """A write to a server that lacks a store or a key; or with no key, a Host or Origin that is not this machine."""
 
     status, code = 403, "forbidden"
 
@@ -110,6 +110,12 @@ class StorageError(APIError):
     """The store could not be written. The module is as it was."""
 
     status, code = 507, "storage"
+
+
+class HungUpError(APIError):
+    """The client has gone. Nobody is left to read this; it is for the metrics and the log."""
+
+    status, code = 499, "hung_up"
 
 
 def error_for(status: int) -> type[APIError]:

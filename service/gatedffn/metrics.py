@@ -1,81 +1,115 @@
-"""What `/metrics` reports. No label holds a user's text, so the set of series is bounded.
+"""The server's numbers, in one table of shared memory that every process can read.
 
-Only the event loop counts, so these are plain numbers. prometheus_client's own take a lock for each update, which would
-add a tenth to the cost of a small request.
+Each process has a row, and is the only one to write there, so nothing is locked. A worker's replacement takes over its
+row, so counters never fall. `server/prometheus.py` renders the table.
 """
 
+import mmap
+import os
 from bisect import bisect_left
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from itertools import accumulate
-from typing import Any
+from collections.abc import Sequence
+from itertools import count
+from typing import TypeAlias
 
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
-from prometheus_client.utils import floatToGoString
+import numpy as np
+from numpy.typing import NDArray
+
+from gatedffn.ipc import shared_memory
 
 SECONDS = (1e-4, 2.5e-4, 5e-4, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
-COUNTS = tuple(2**power for power in range(14))
+COUNTS = tuple(float(2**power) for power in range(14))
+STATUSES = 600  # a status is its own index
+ROUTES = 40  # room for the app's routes, and one for every other path
+ENGINES = 64
+
+_columns = count()
+
+
+def _column(width: int = 1) -> int:
+    first, *_ = (next(_columns) for _ in range(width))
+    return first
 
 
 class Histogram:
-    def __init__(self, bounds: tuple[float, ...] = SECONDS) -> None:
+    """Columns for each bucket's count, and then for the sum."""
+
+    def __init__(self, bounds: Sequence[float] = SECONDS) -> None:
         self.bounds = (*bounds, float("inf"))
-        self.counts = [0] * len(self.bounds)
-        self.sum = 0.0
+        self.first = _column(len(self.bounds) + 1)
+        self.sum = self.first + len(self.bounds)
 
-    def observe(self, value: float) -> None:
-        self.counts[bisect_left(self.bounds, value)] += 1
-        self.sum += value
-
-
-class Metrics:
-    def __init__(self) -> None:
-        self.requests: Counter[tuple[str, int]] = Counter()  # by route and status
-        self.request_seconds: defaultdict[str, Histogram] = defaultdict(Histogram)  # by route
-        self.refusals: Counter[str] = Counter()  # by cause
-        self.queue_seconds = Histogram()
-        self.compute_seconds = Histogram()
-        self.batch_rows = Histogram(COUNTS)
-        self.batch_requests = Histogram(COUNTS)
-        self.busy_seconds = 0.0
-        self._gauges: list[tuple[str, str, Callable[[], float]]] = []
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(namespace="gatedffn", registry=self._registry)
-
-    def gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
-        """A value that is read at each scrape."""
-        self._gauges.append((name, description, read))
-
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
-
-    def collect(self) -> Iterator[Metric]:
-        yield _counter("requests", "Requests answered.", self.requests, "route", "status")
-        by_cause = {(cause,): count for cause, count in self.refusals.items()}
-        yield _counter("refusals", "Requests that got an error, by its code.", by_cause, "cause")
-        yield _counter("engine_busy_seconds", "Time in which the device had a batch.", {(): self.busy_seconds})
-        by_route = {(route,): each for route, each in self.request_seconds.items()}
-        yield _histogram("request_duration_seconds", "From headers to answer.", by_route, "route")
-        yield _histogram("queue_seconds", "A request's wait for the device.", {(): self.queue_seconds})
-        yield _histogram("compute_seconds", "A batch's time on the device.", {(): self.compute_seconds})
-        yield _histogram("batch_rows", "Rows in a resident module's batch.", {(): self.batch_rows})
-        yield _histogram("batch_requests", "Requests that shared such a batch.", {(): self.batch_requests})
-        for name, description, read in self._gauges:
-            yield GaugeMetricFamily(f"gatedffn_{name}", description, value=float(read()))
+    def observe(self, row: "Row", value: float) -> None:
+        row[self.first + bisect_left(self.bounds, value)] += 1
+        row[self.sum] += value
 
 
-def _counter(name: str, description: str, series: Mapping[Any, float], *labels: str) -> Metric:
-    family = CounterMetricFamily(f"gatedffn_{name}", description, labels=labels)
-    for values, count in series.items():
-        family.add_metric([str(value) for value in values], count)
-    return family
+# A worker's gauges, which are cleared when it dies
+HELD_BYTES = _column()
+PENDING_ROWS = _column()  # sent to an engine, and still waited for
+WORKER_LOAD = _column()  # the share of the last moments in which its event loop was busy
+CLOSED_CONNECTIONS = _column()
+WORKER_GAUGES = (HELD_BYTES, PENDING_ROWS, WORKER_LOAD, CLOSED_CONNECTIONS)
+
+# A worker's counters
+WORKER_BUSY_SECONDS = _column()
+QUEUE_SECONDS = Histogram()
+ERRORS = _column(STATUSES)
+REQUEST_SECONDS = [Histogram() for _ in range(ROUTES)]
+REQUESTS = [_column(STATUSES) for _ in range(ROUTES)]
+
+# An engine's
+STARTED_ROWS = _column()  # of the pending rows, those that no longer wait
+DEVICE_BYTES = _column()
+ENGINE_BUSY_SECONDS = _column()
+COMPUTE_SECONDS = Histogram()
+BATCH_ROWS = Histogram(COUNTS)
+BATCH_REQUESTS = Histogram(COUNTS)
+
+# The supervisor's, for all the processes together
+WORKER_RESTARTS = _column()
+CPU_SECONDS = _column()
+RESIDENT_BYTES = _column()
+VIRTUAL_BYTES = _column()
+OPEN_FILES = _column()
+MAX_FILES = _column()
+START_TIME = _column()
+
+WIDTH = _column()
+
+Row: TypeAlias = "memoryview[float]"
 
 
-def _histogram(name: str, description: str, series: Mapping[Any, Histogram], *labels: str) -> Metric:
-    family = HistogramMetricFamily(f"gatedffn_{name}", description, labels=labels)
-    for values, each in series.items():
-        buckets = zip(map(floatToGoString, each.bounds), accumulate(each.counts), strict=True)
-        family.add_metric(values, list(buckets), each.sum)
-    return family
+class Table:
+    """The supervisor's row, then the engines', then the workers'."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self._memory = mmap.mmap(descriptor, 0)
+        self._cells = memoryview(self._memory).cast("d")
+
+    @classmethod
+    def create(cls, workers: int) -> "Table":
+        return cls(shared_memory("metrics", 8 * WIDTH * (1 + ENGINES + workers)))
+
+    def close(self) -> None:
+        os.close(self.descriptor)
+
+    @property
+    def supervisor(self) -> "Row":
+        return self._cells[:WIDTH]
+
+    def engine(self, index: int) -> "Row":
+        return self._cells[(1 + index) * WIDTH :][:WIDTH]
+
+    def worker(self, index: int) -> "Row":
+        return self.engine(ENGINES + index)
+
+    def of_workers(self, column: int) -> "Row":
+        """A live view of one column, with a cell for each worker."""
+        return self._cells[(1 + ENGINES) * WIDTH + column :: WIDTH]
+
+    def totals(self, engines: int) -> NDArray[np.float64]:
+        """Each column's sum. Reading a row that nobody uses would make it take memory."""
+        rows = np.frombuffer(self._memory).reshape(-1, WIDTH)
+        totals: NDArray[np.float64] = rows[: 1 + engines].sum(axis=0) + rows[1 + ENGINES :].sum(axis=0)
+        return totals

@@ -2,17 +2,21 @@
 
 import ipaddress
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from gatedffn.errors import SetupError
+from gatedffn.loader.locations import is_synthetic
 
 DEFAULT_PORT = 8000
+FROM_ENVIRONMENT = {"auto_envvar_prefix": "GATEDFFN"}
 
 
 def _parse_port(value: str | int) -> int:
@@ -49,6 +53,13 @@ Sources = Annotated[
     ),
 ]
 Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda[:N]", help="auto takes a GPU if there is one.")]
+Devices = Annotated[
+    str,
+    typer.Option(
+        metavar="auto|all|cpu|cuda[:N][,…]",
+        help="One engine for each. auto takes a GPU if there is one, and all every GPU.",
+    ),
+]
 Backend = Annotated[Literal["auto", "triton", "cpu", "torch"], typer.Option(help="auto takes a fused kernel.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads.", show_default="the CPU quota")]
 Only = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Keep the modules that match. May be repeated.")]
@@ -63,7 +74,10 @@ class Settings:
     sources: Sources = None
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1"
     port: Annotated[int, typer.Option(parser=_parse_port, metavar="N", help="0 takes a free one.")] = DEFAULT_PORT
-    device: Device = "auto"
+    device: Devices = "auto"
+    workers: Annotated[
+        int | None, typer.Option(min=1, max=256, help="HTTP processes.", show_default="by device and cores")
+    ] = None
     backend: Backend = "auto"
     threads: Threads = None
     only: Only = None
@@ -74,7 +88,7 @@ class Settings:
         float, typer.Option(min=0.01, max=86400, help="How often to look for changes there.")
     ] = 2
     allow_anonymous: Annotated[
-        bool, typer.Option("--allow-anonymous", help="Serve weights beyond loopback with no key.")
+        bool, typer.Option("--allow-anonymous", help="With no key, serve any address, Host and Origin.")
     ] = False
     log_format: Annotated[Literal["text", "json"], typer.Option(help="The form of log lines.")] = "text"
     access_log: Annotated[bool, typer.Option("--access-log", help="Log every request.")] = False
@@ -89,15 +103,33 @@ class Settings:
     max_batch_rows: Annotated[
         int | None, typer.Option(help="The most rows in a batch.", min=1, show_default="by device")
     ] = None
-    stall_seconds: Annotated[float, typer.Option(help="How long a body or an answer may stand still.", min=0.1)] = 10
+    stall_seconds: Annotated[float, typer.Option(help="How long a body or a response may stand still.", min=0.1)] = 10
+    # Longer than a proxy's usual 60, so that the proxy is the one to close an idle connection.
+    keep_alive_seconds: Annotated[float, typer.Option(help="How long a connection may stay idle.", min=0.1)] = 75
     drain_seconds: Annotated[float, typer.Option(help="How long accepted work may take after SIGTERM.", min=0)] = 20
 
     @property
-    def is_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host == "localhost"
+    def has_user_weights(self) -> bool:
+        return self.store is not None or not all(map(is_synthetic, self.sources or ()))
+
+
+def parse_settings(arguments: Sequence[str]) -> Settings:
+    """From the arguments of `gatedffn serve`, and the environment."""
+    app = typer.Typer(add_completion=False)
+    app.command(context_settings=FROM_ENVIRONMENT)(wraps(Settings, updated=())(lambda **flags: Settings(**flags)))
+    try:
+        return cast(Settings, typer.main.get_command(app).main(list(arguments), standalone_mode=False))
+    except typer.TyperException as error:
+        raise SetupError(error.format_message()) from None
+
+
+def is_loopback(host: str) -> bool:
+    """Whether a name or an address can mean only this machine."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.lower().removesuffix(".").rpartition(".")[2] == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def read_api_key() -> bytes | None:

@@ -40,5 +40,5 @@ def module_files(blocks, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def resident(module_files):
-    with serving(*module_files.values()) as server:
+    with serving(*module_files.values(), "--workers=2") as server:
         yield server

@@ -27,6 +27,7 @@ def assert_one_line(result, message):
         ([], {"GATEDFFN_BACKEND": "tpu"}, "'tpu' is not one of"),
         ([], {"GATEDFFN_API_KEY": " "}, "GATEDFFN_API_KEY is empty"),
         (["--device", "cuda:99"], {}, "there is no cuda:99"),
+        (["--device", "cpu,gpu"], {}, "--device has 'gpu', but must be"),
         (["--device", "cpu", "--backend", "triton"], {"TRITON_INTERPRET": "0"}, "it needs CUDA, or TRITON_INTERPRET=1"),
         (["./no/such/folder"], {}, "no/such/folder"),
         (["random:swiglu:1000000x1000000"], {}, "choose fewer with --only"),

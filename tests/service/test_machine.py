@@ -1,37 +1,47 @@
 import math
 
-import psutil
 import pytest
 
 from gatedffn import machine
 
 
 @pytest.fixture
-def cgroup(tmp_path):
-    def cgroup(files):
-        for name, text in files.items():
-            (tmp_path / name).parent.mkdir(exist_ok=True)
-            (tmp_path / name).write_text(f"{text}\n")
+def root(tmp_path):
+    def root(membership, files):
+        for name, text in {"../../../proc/self/cgroup": membership, **files}.items():
+            path = (tmp_path / "sys/fs/cgroup" / name).resolve()
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(f"{text}\n")
         return tmp_path
 
-    return cgroup
+    return root
 
 
 @pytest.mark.parametrize(
-    ("files", "cpus"),
+    ("membership", "files", "cpus"),
     [
-        ({"cpu.max": "250000 100000"}, 2.5),
-        ({"cpu.max": "max 100000"}, math.inf),
-        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 0.5),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, math.inf),
-        ({}, math.inf),
+        ("0::/", {"cpu.max": "250000 100000"}, 2.5),
+        ("0::/", {"cpu.max": "max 100000"}, math.inf),
+        ("0::/a.slice/b.service", {"a.slice/b.service/cpu.max": "50000 100000"}, 0.5),
+        ("0::/job/step", {"job/cpu.max": "200000 100000", "job/step/cpu.max": "300000 100000"}, 2),
+        ("3:cpu,cpuacct:/docker/7f", {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 0.5),
+        ("3:cpu:/job", {"cpu/job/cpu.cfs_quota_us": "-1", "cpu/job/cpu.cfs_period_us": "100000"}, math.inf),
+        ("0::/", {}, math.inf),
     ],
 )
-def test_the_cpu_quota_is_read_from_either_version_of_cgroups(cgroup, files, cpus):
-    assert machine.cpu_quota(cgroup(files)) == cpus
+def test_the_lowest_cpu_quota_above_the_process_holds_in_either_version_of_cgroups(root, membership, files, cpus):
+    assert machine.cpu_quota(root(membership, files)) == cpus
 
 
-@pytest.mark.parametrize("name", ["memory.max", "memory/memory.limit_in_bytes"])
-def test_a_containers_memory_limit_bounds_what_is_free(cgroup, name):
-    limit = psutil.Process().memory_info().rss + 100_000_000
-    assert machine.free_memory(cgroup({name: limit})) == pytest.approx(100_000_000, rel=0.1)
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        (
+            "0::/job/step",
+            {"job/memory.max": 5000, "job/memory.stat": "anon 1000\nfile 3000", "job/step/memory.max": "max"},
+        ),
+        ("5:memory:/job", {"memory/job/memory.limit_in_bytes": 5000, "memory/job/memory.stat": "total_rss 1000"}),
+    ],
+)
+def test_a_memory_limit_bounds_what_is_free_and_the_file_cache_does_not_count(root, membership, files):
+    assert machine.free_memory(root(membership, files)) == 4000

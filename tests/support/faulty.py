@@ -1,41 +1,62 @@
-"""`gatedffn`, with modules that misbehave when a batch begins with one of these values."""
+"""`gatedffn`, with engines whose modules misbehave when a batch begins with one of these values."""
 
 import os
+import runpy
+import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
-import torch
-
-from gatedffn import cli
-from gatedffn.engine.device import Engine
-
 WAIT, RAISE, EXHAUST, BREAK_DEVICE = 1001, 1002, 1003, 1004
-load = Engine.load
+COMMAND = [sys.executable, __file__]
 
 
-def load_faulty(engine, block):
-    while Path(os.environ["HOLD_LOADING"]).exists():
+def wait_while(variable):
+    while Path(os.environ[variable]).exists():
         time.sleep(0.005)
-    module = load(engine, block)
 
-    def run(parts, hidden):
-        signal = parts[0][0, 0]
-        if signal == WAIT:
-            print("holding a lane", flush=True)
-            while Path(os.environ["HOLD_DEVICE"]).exists():
-                time.sleep(0.005)
-        if signal == RAISE:
-            raise ZeroDivisionError("a secret detail")
-        if signal == EXHAUST:
-            raise torch.OutOfMemoryError
-        if signal == BREAK_DEVICE:
-            engine.failure = "cuda:0 has failed: an illegal memory access"
-        return module.run(parts, hidden)
 
-    return replace(module, run=run, inline_rows=0, turn_rows=0)
+def run_engine():
+    import numpy as np
+    import torch
+
+    from gatedffn.engine.cuda import StagedRunner
+    from gatedffn.engine.device import Device
+    from gatedffn.engine.runner import DirectRunner
+
+    devices = []
+
+    def load(device, *arguments, load=Device.load):
+        wait_while("HOLD_LOADING")
+        devices.append(device)
+        return load(device, *arguments)
+
+    def faulty(call):
+        def run(runner, rows, parts, threads=None):
+            signal = np.frombuffer(parts[0][0], runner.inputs[0][0], 1)[0]
+            if signal == WAIT:
+                print("holding an engine thread", flush=True)
+                wait_while("HOLD_DEVICE")
+            if signal == RAISE:
+                raise ZeroDivisionError("a secret detail")
+            if signal == EXHAUST:
+                raise torch.OutOfMemoryError
+            if signal == BREAK_DEVICE:
+                devices[0].fail("cuda:0 has failed: an illegal memory access")
+            call(runner, rows, parts, threads)
+
+        return run
+
+    Device.load = load
+    for kind in (DirectRunner, StagedRunner):
+        kind.__call__ = faulty(kind.__call__)
+    runpy.run_module("gatedffn.engine", run_name="__main__")
 
 
 if __name__ == "__main__":
-    Engine.load = load_faulty
+    if sys.argv[1] == "gatedffn.engine":
+        run_engine()
+    from gatedffn import cli
+    from gatedffn.supervisor import children
+
+    children.ENGINE_COMMAND = [*COMMAND, "gatedffn.engine"]
     cli.main()

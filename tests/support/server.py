@@ -10,8 +10,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
+import psutil
 import safetensors.torch
+import torch
 from prometheus_client.parser import text_string_to_metric_families
+
+from support.maths import assert_rows_close
 
 COMMAND = [sys.executable, "-m", "gatedffn"]
 BINARY = {"content-type": "application/x-safetensors"}
@@ -24,6 +28,13 @@ def wait_until(condition, seconds=30):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.01)
     return result
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 class Server:
@@ -44,13 +55,18 @@ class Server:
     def log(self):
         return self.log_path.read_text()
 
+    def children(self, kind):
+        """The running processes of `kind`, which is "server" for the workers or "engine"."""
+        children = psutil.Process(self.process.pid).children()
+        return [each for each in children if is_running(each) and f"gatedffn.{kind}" in each.cmdline()]
+
     def post_tensors(self, path, tensors, **options):
         """The response to a safetensors body."""
         body = safetensors.torch.save({name: tensor.contiguous().clone() for name, tensor in tensors.items()})
         return self.http.post(path, content=body, params=options, headers=BINARY)
 
     def compute(self, path, tensors, **options):
-        """The tensors of a successful answer to a safetensors body."""
+        """The tensors of a successful response to a safetensors body."""
         response = self.post_tensors(path, tensors, **options)
         assert response.status_code == 200, response.text
         return safetensors.torch.load(response.content)
@@ -66,7 +82,8 @@ class Server:
 def serving(*arguments, key=None, env=None, command=COMMAND, **popen):
     """Runs `gatedffn serve ARGUMENTS` on a free port until the block ends."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("GATEDFFN_")}
-    environment |= {"GATEDFFN_PORT": "0", **({"GATEDFFN_API_KEY": key} if key else {}), **(env or {})}
+    environment |= {"GATEDFFN_PORT": "0", "GATEDFFN_WORKERS": "1"}  # a second worker takes a second to start
+    environment |= {**({"GATEDFFN_API_KEY": key} if key else {}), **(env or {})}
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         line = [*command, "serve", *map(str, arguments)]
         with subprocess.Popen(line, env=environment, stdout=log, stderr=log, **popen) as process:
@@ -81,6 +98,11 @@ def serving(*arguments, key=None, env=None, command=COMMAND, **popen):
 def run_command(*arguments, env=None):
     line = [*COMMAND, *map(str, arguments)]
     return subprocess.run(line, env=os.environ | (env or {}), capture_output=True, text=True, timeout=300, check=False)
+
+
+def assert_served_close(got, expected, bound=None):
+    """For rows from a server on its default device."""
+    assert_rows_close(got, expected, bound, device=torch.device("cuda" if torch.cuda.is_available() else "cpu"))
 
 
 def assert_refused(response, status, message):

@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 
 from gatedffn.codecs import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, MAX_AXES, Array, Buffer, DType, raw, view
+from gatedffn.codecs.impostors import identify
 from gatedffn.errors import InvalidError, UndecodableError, quote
 
 MEDIA_TYPE = "application/x-safetensors"
@@ -26,12 +27,6 @@ DTYPES: dict[str, DType] = {"F32": FLOAT32, "BF16": BFLOAT16, "F16": FLOAT16, "F
     f"{kind.upper()}{8 * size}": np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)
 }
 CODES = {dtype: code for code, dtype in DTYPES.items()}
-
-IMPOSTORS = {
-    b"{": "if it is JSON, send Content-Type: application/json",
-    b"--": "if it is a form, send the file itself as the body",
-    b"PK": "it looks like torch.save's pickle, which is never loaded",
-}
 
 Size = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 
@@ -48,7 +43,7 @@ class Header(NamedTuple):
     data_bytes: int
 
 
-def decode(body: bytes | bytearray) -> tuple[dict[str, Array], Mapping[str, str]]:
+def decode(body: Buffer) -> tuple[dict[str, Array], Mapping[str, str]]:
     """The tensors, as views of `body`, and the metadata."""
     header, start = read_header(body)
     check_size(header, len(body) - start)
@@ -64,7 +59,7 @@ def encode(tensors: Mapping[str, Array]) -> list[Buffer]:
     return [_header_for(layout), *map(raw, tensors.values())]
 
 
-def read_header(body: bytes | bytearray) -> tuple[Header, int]:
+def read_header(body: Buffer) -> tuple[Header, int]:
     """The header, and where it ends."""
     start = data_start(body)
     if start > len(body):
@@ -73,20 +68,18 @@ def read_header(body: bytes | bytearray) -> tuple[Header, int]:
     return parse(bytes(body[8:start])), start
 
 
-def data_start(prefix: bytes | bytearray) -> int:
+def data_start(prefix: Buffer) -> int:
     """Where the header ends, from a body's first eight bytes."""
     if len(prefix) < 8:
         raise UndecodableError(f"the body has {len(prefix)} bytes, too few for safetensors; in curl, use --data-binary")
     length = int.from_bytes(prefix[:8], "little")
     if length > MAX_HEADER_BYTES:
-        hint = next((f"; {hint}" for magic, hint in IMPOSTORS.items() if prefix.startswith(magic)), "")
-        raise UndecodableError(
-            f"the body is not safetensors: it claims a header of {length} bytes, past {MAX_HEADER_BYTES}{hint}"
-        )
+        cause = identify(prefix, MEDIA_TYPE) or f"it claims a header of {length} bytes, past {MAX_HEADER_BYTES}"
+        raise UndecodableError(f"the body is not safetensors: {cause}")
     return 8 + length
 
 
-def parse_entries(text: bytes) -> tuple[dict[str, Entry], dict[str, str]]:
+def _parse_entries(text: bytes) -> tuple[dict[str, Entry], dict[str, str]]:
     """What a header says, not yet checked against itself, and its metadata."""
     try:
         fields = json.loads(text.decode(), object_pairs_hook=_without_repeats)
@@ -99,7 +92,7 @@ def parse_entries(text: bytes) -> tuple[dict[str, Entry], dict[str, str]]:
 
 
 def _parse_header(text: bytes) -> Header:
-    entries, metadata = parse_entries(text)
+    entries, metadata = _parse_entries(text)
     end = 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
         if entry.dtype not in DTYPES:

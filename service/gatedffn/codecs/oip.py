@@ -1,71 +1,105 @@
-"""Inference bodies of the Open Inference Protocol: a JSON object, and after it the bytes of any binary tensor."""
+"""Inference bodies of the Open Inference Protocol: a JSON object, and after it the bytes of any binary tensors."""
 
 import json
 import math
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
+import numpy as np
 from msgspec import Raw, Struct
 
-from gatedffn.codecs import BFLOAT16, FLOAT16, FLOAT32, Array, Buffer, binary, raw, text, view
+from gatedffn.codecs import BFLOAT16, FLOAT16, FLOAT32, Array, Buffer, DType, binary, raw, text, view
 from gatedffn.errors import InvalidError, UndecodableError
 
-DATATYPES = {"FP32": FLOAT32, "FP16": FLOAT16, "BF16": BFLOAT16}
-DATATYPE_NAMES = {dtype: name for name, dtype in DATATYPES.items()}
+FLOAT_TYPES = {"FP32": FLOAT32, "FP16": FLOAT16, "BF16": BFLOAT16}
+INTEGER_TYPES: dict[str, DType] = {
+    f"{sign}INT{bits}": np.dtype(f"{sign.lower()}int{bits}") for sign in ("", "U") for bits in (64, 32, 16, 8)
+}
+INPUT_TYPES = {"x": FLOAT_TYPES, "expert_ids": INTEGER_TYPES, "expert_weights": FLOAT_TYPES}
+DATATYPE_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
+NULL = Raw(b"null")
+USAGE = "a model takes the input x, a mixture also expert_ids and expert_weights, and each has one output, y"
+
+# The protocol lets any of these objects carry other parameters, such as `priority` or `content_type`.
 
 
-class InputParameters(Struct, frozen=True):
+class InputParameters(Struct):
     binary_data_size: binary.Size | None = None
+    shared_memory_region: None = None
 
 
 class Input(Struct, forbid_unknown_fields=True):
-    name: Literal["x"]
+    name: Literal["x", "expert_ids", "expert_weights"]
     shape: tuple[binary.Size, ...]
-    datatype: Literal["FP32", "FP16", "BF16"]
-    parameters: InputParameters = InputParameters()
-    data: Raw = Raw()
+    datatype: Annotated[str, msgspec.Meta(max_length=16)]
+    parameters: InputParameters | None = None
+    data: Raw = NULL
 
 
-class OutputParameters(Struct, frozen=True, forbid_unknown_fields=True):
+class OutputParameters(Struct):
     binary_data: bool | None = None
+    classification: Literal[0] | None = None
+    shared_memory_region: None = None
 
 
 class Output(Struct, forbid_unknown_fields=True):
     name: Literal["y"]
-    parameters: OutputParameters = OutputParameters()
+    parameters: OutputParameters | None = None
 
 
-class Parameters(Struct, frozen=True):
-    """The protocol lets a request carry others, such as `priority`, which cannot change the answer."""
-
-    binary_data_output: bool = False
-    timeout: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)] = 0  # µs; 0 is none
+class Parameters(Struct):
+    binary_data_output: bool | None = None
+    timeout: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)] | None = None  # µs; 0 is none
+    digest: Annotated[str, msgspec.Meta(max_length=1024)] | None = None
 
 
 class Request(Struct, forbid_unknown_fields=True):
-    inputs: tuple[Input]
-    outputs: Annotated[tuple[Output, ...], msgspec.Meta(max_length=1)] = ()
-    parameters: Parameters = Parameters()
+    inputs: Annotated[tuple[Input, ...], msgspec.Meta(max_length=len(INPUT_TYPES))]
+    outputs: Annotated[tuple[Output, ...], msgspec.Meta(max_length=1)] | None = None
+    parameters: Parameters | None = None
     id: Annotated[str, msgspec.Meta(max_length=1024)] | None = None
+    model_name: str | None = None  # KServe's client adds these, but the path decides
+    model_version: str | None = None
 
 
 class Inference(NamedTuple):
-    x: Array
-    id: str | None
-    wants_binary: bool
-    timeout_ms: float
+    tensors: dict[str, Array]
+    id: str | None = None
+    wants_binary: bool = True
+    timeout_ms: float = 0
+    digest: str | None = None
 
 
 DECODER = msgspec.json.Decoder(Request)
 
 
-def decode(document: bytes | bytearray, body: bytes | bytearray) -> Inference:
+def decode(document: bytes | bytearray, body: Buffer) -> Inference:
     """`document` is the JSON with which `body` begins."""
     request = _read_request(document)
-    asked = request.outputs[0].parameters.binary_data if request.outputs else None
-    wants_binary = request.parameters.binary_data_output if asked is None else asked
-    x = _read_tensor(request.inputs[0], body, len(document))
-    return Inference(x, request.id, wants_binary, request.parameters.timeout / 1e3)
+    parameters = request.parameters or Parameters()
+    asked = request.outputs[0].parameters if request.outputs else None
+    wants_binary = parameters.binary_data_output if asked is None or asked.binary_data is None else asked.binary_data
+    sizes = [each.parameters.binary_data_size if each.parameters else None for each in request.inputs]
+    start, stated = len(document), sum(size or 0 for size in sizes)
+    if len(body) - start != stated:
+        raise UndecodableError(f"{len(body) - start} bytes follow the JSON, but binary_data_size gives {stated}")
+    tensors: dict[str, Array] = {}
+    for each, size in zip(request.inputs, sizes, strict=True):
+        if each.name in tensors:
+            raise InvalidError(f"{each.name} is given twice")
+        tensors[each.name] = _read_tensor(each, size, body, start)
+        start += size or 0
+    if "x" not in tensors:
+        raise InvalidError(f"x is missing; {USAGE}")
+    return Inference(tensors, request.id, bool(wants_binary), (parameters.timeout or 0) / 1e3, parameters.digest)
+
+
+def decode_raw(body: Buffer, width: int) -> Inference:
+    """A request with no JSON at all: rows of x, in the datatype of the model's metadata."""
+    rows, rest = divmod(len(body), width * FLOAT32.itemsize)
+    if rest:
+        raise InvalidError(f"the raw body has {len(body)} bytes, which are not whole rows of {width} FP32 numbers")
+    return Inference({"x": view(body, 0, FLOAT32, (rows, width))})
 
 
 def encode(model: str, request_id: str | None, y: Array, as_binary: bool) -> list[Buffer]:
@@ -88,26 +122,27 @@ def _read_request(document: bytes | bytearray) -> Request:
         except (msgspec.DecodeError, ValueError, RecursionError):  # `text.load` knows every encoding, and names faults
             return DECODER.decode(json.dumps(text.load(document)))
     except (msgspec.DecodeError, RecursionError) as error:
-        raise InvalidError(
-            f"{str(error)[:200]}; a model takes one input, x, in {', '.join(DATATYPES)}, and has one output, y"
-        ) from None
+        raise InvalidError(f"{str(error)[:200]}; {USAGE}") from None
 
 
-def _read_tensor(x: Input, body: bytes | bytearray, start: int) -> Array:
-    binary.check_shape("x", x.shape)
-    dtype, size, trailing = DATATYPES[x.datatype], math.prod(x.shape), len(body) - start
-    stated = x.parameters.binary_data_size
-    if (stated is None) == (not x.data):
-        raise InvalidError("x must have either data or the parameter binary_data_size")
-    if trailing != (stated or 0):
-        raise UndecodableError(f"{trailing} bytes follow the JSON, but binary_data_size is {str(stated)[:20]}")
+def _read_tensor(tensor: Input, stated: int | None, body: Buffer, start: int) -> Array:
+    """Integers that came as JSON stay float64, for the caller to check."""
+    name, shape, types = tensor.name, tensor.shape, INPUT_TYPES[tensor.name]
+    binary.check_shape(name, shape)
+    if tensor.datatype not in types:
+        raise InvalidError(f"{name} has datatype {tensor.datatype!r}, but must be one of {', '.join(types)}")
+    dtype, size = types[tensor.datatype], math.prod(shape)
+    if (stated is None) == (tensor.data == NULL):
+        raise InvalidError(f"{name} must have either data or the parameter binary_data_size")
     if stated is not None:
         if stated != size * dtype.itemsize:
-            raise InvalidError(f"x has {stated} bytes, but {x.datatype} {list(x.shape)} takes {size * dtype.itemsize}")
-        return view(body, start, dtype, x.shape)
-    values = text.decode(b"".join((b'{"x":', x.data, b"}")), ("x",))["x"]
-    if values is None:
-        raise InvalidError("x's data is null, but must be a list of numbers")
-    if values.shape not in ((size,), x.shape):
-        raise InvalidError(f"x's data has shape {list(values.shape)}, but must be {list(x.shape)}, or that made flat")
-    return text.narrow("x", values.reshape(x.shape), dtype)
+            raise InvalidError(
+                f"{name} has {stated} bytes, but {tensor.datatype} {list(shape)} takes {size * dtype.itemsize}"
+            )
+        return view(body, start, dtype, shape)
+    values: Array = text.decode(b"".join((b'{"%b":' % name.encode(), tensor.data, b"}")), (name,))[name]
+    if values.shape not in ((size,), shape):
+        raise InvalidError(
+            f"{name}'s data has shape {list(values.shape)}, but must be {list(shape)}, or that made flat"
+        )
+    return text.narrow(name, values.reshape(shape), dtype) if types is FLOAT_TYPES else values.reshape(shape)

@@ -14,6 +14,7 @@ import orjson
 import simdjson
 
 from gatedffn.codecs import FLOAT32, FLOAT64, MAX_AXES, Array, DType, cast
+from gatedffn.codecs.impostors import identify
 from gatedffn.errors import InvalidError, UndecodableError, quote
 
 MEDIA_TYPE = "application/json"
@@ -54,13 +55,13 @@ def narrow(name: str, array: Array, dtype: DType) -> Array:
 
 
 def writable(name: str, array: Array) -> orjson.Fragment:
-    """An answer's tensor as `encode` takes it."""
+    """A response's tensor as `encode` takes it."""
     if array.itemsize < 4:
         array = array.astype(FLOAT32)
     written = orjson.dumps(np.ascontiguousarray(array) if array.ndim else array[()], option=orjson.OPT_SERIALIZE_NUMPY)
     if b"n" in written:  # orjson writes NaN and the infinities as null
         index = _first_not_finite(array)
-        raise InvalidError(f"the answer's {_at(name, index)} is {array[index]}, which JSON cannot hold; {USE_BINARY}")
+        raise InvalidError(f"the response's {_at(name, index)} is {array[index]}, which JSON cannot hold; {USE_BINARY}")
     return orjson.Fragment(written)
 
 
@@ -76,14 +77,20 @@ def decoding_work(body: bytes | bytearray) -> int:
 
 
 def load(body: bytes | bytearray) -> dict[str, Any]:
+    """Numbers are parsed by a Python function, so that other threads get the GIL while a long body is read."""
     try:
-        document = json.loads(body, object_pairs_hook=_agreeing, parse_constant=_refuse_constant)
+        document = json.loads(
+            body,
+            object_pairs_hook=_agreeing,
+            parse_float=lambda digits: float(digits),
+            parse_int=lambda digits: int(digits),
+            parse_constant=_refuse_constant,
+        )
     except RecursionError:
         raise UndecodableError(f"the JSON is nested too deeply; a tensor has at most {MAX_AXES} axes") from None
     except ValueError as error:
-        cause = "it is empty" if not body.strip() else str(error)[:200]
-        hint = "; for safetensors send Content-Type: application/x-safetensors" if body[6:9] == b"\0\0{" else ""
-        raise UndecodableError(f"the body is not JSON: {cause}{hint}") from None
+        cause = "it is empty" if not body.strip() else identify(body, MEDIA_TYPE) or str(error)[:200]
+        raise UndecodableError(f"the body is not JSON: {cause}") from None
     if not isinstance(document, dict):
         raise InvalidError(f'the body is {_kind(document)}, but must be an object such as {{"x": [1, 2]}}')
     return document

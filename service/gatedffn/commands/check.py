@@ -7,8 +7,8 @@ import psutil
 import torch
 
 from gatedffn.commands.measure import Stopwatch, TorchFFN, stopwatch
-from gatedffn.engine.accuracy import REQUEST_DTYPES, Probe
-from gatedffn.engine.device import Engine
+from gatedffn.engine.accuracy import REQUEST_DTYPES, Reference
+from gatedffn.engine.device import Device
 from gatedffn.engine.module import Module
 from gatedffn.loader.lazy import LazyWeights
 from gatedffn_kernels import FusedFFN, Weights
@@ -22,23 +22,23 @@ LEGEND = """error: the worst row against float64, as the server computes it. tor
 limit: the longer of a copy of the weights' size and the arithmetic at a large matrix product's rate."""
 
 
-def check(blocks: Sequence[LazyWeights], engine: Engine) -> bool:
+def check(blocks: Sequence[LazyWeights], engine: Device) -> bool:
     """Prints a table for the first block of each shape. True if each is accurate and served in the fastest way."""
     alike: dict[object, list[LazyWeights]] = {}
     for block in blocks:
         alike.setdefault(block.shapes.spec, []).append(block)
     if engine.backend == "triton":
         engine.warm_up()  # which checks the activation kernels
-    watch, passed = stopwatch(engine.device), True
-    device = torch.cuda.get_device_name(engine.device) if engine.device.type == "cuda" else "the CPU"
+    watch, passed = stopwatch(engine.torch), True
+    device = torch.cuda.get_device_name(engine.torch) if engine.torch.type == "cuda" else "the CPU"
     print(f"On {device}, with torch {torch.__version__}.")
     if (busy := psutil.cpu_percent(interval=0.2)) > BUSY_PERCENT:
         print(f"Other work keeps the CPUs {busy:.0f}% busy, so the times below are not to be trusted.")
     for first, *others in alike.values():
-        engine.check_room([first])
-        module = engine.load(first)
-        print(f"\n{_title(module, len(others))}\n{HEADER.rstrip()}")
-        for line, is_right in _lines(module, engine.weights(first), watch, engine.max_rows):
+        engine.check_room(first)
+        module = engine.load(first.name, weights := first.load())
+        print(f"\n{_title(first.name, module, len(others))}\n{HEADER.rstrip()}")
+        for line, is_right in _lines(module, engine.prepare(weights), watch, engine.max_rows):
             print(line.rstrip(), flush=True)
             passed &= is_right
         if module.fallback:
@@ -48,21 +48,21 @@ def check(blocks: Sequence[LazyWeights], engine: Engine) -> bool:
     return passed
 
 
-def _title(module: Module, others: int) -> str:
-    name = f"{module.name} (and {others} of its shape)" if others else module.name
+def _title(name: str, module: Module, others: int) -> str:
+    name = f"{name} (and {others} of its shape)" if others else name
     return f"{name}: {module.spec}, backend {module.backend}"
 
 
 def _lines(module: Module, weights: Weights, watch: Stopwatch, max_rows: int) -> Iterator[tuple[str, bool]]:
-    probe, ours = Probe(weights), FusedFFN(weights, backend=module.backend)
+    probe, ours = Reference(weights), FusedFFN(weights, backend=module.backend)
     read_seconds = watch.copy_seconds(module.nbytes)
     for dtype in REQUEST_DTYPES:
         allowed = probe.tolerance(dtype)
-        torch_dtype = to_tensor(probe.rows(dtype, 1)).dtype
+        torch_dtype = to_tensor(probe.inputs(dtype, 1)[0]).dtype
         theirs, peak_flops = TorchFFN(weights, torch_dtype), watch.peak_flops(torch_dtype)
         for rows in (each for each in ROWS if each <= max_rows):
-            x = probe.rows(dtype, rows)
-            error = probe.error(module.run([x], False)[0])
+            (x,) = probe.inputs(dtype, rows)
+            error = probe.error(module.runner(module.usual_signature(dtype.name)).compute(x)[0])
             is_right = error is None or error <= allowed
             on_device = to_tensor(x).to(watch.device)
             seconds = watch.graphed_seconds(partial(ours, on_device))

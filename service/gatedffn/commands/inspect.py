@@ -1,32 +1,18 @@
-"""Modules described for people and programs: by `gatedffn inspect`, and by `GET /modules`."""
+"""`gatedffn inspect`: a source's modules, described without reading their weights."""
 
 import json
 from typing import Any
 
 from gatedffn.loader.lazy import LazyWeights
+from gatedffn.messages import describe
 from gatedffn.settings import format_size
-from gatedffn_kernels.spec import Spec
 
 COLUMNS = ("name", "variant", "d_model", "d_ff", "d_out", "dtype", "memory")
 
 
-def describe(name: str, spec: Spec, nbytes: int) -> dict[str, Any]:
-    return {
-        "name": name,
-        "variant": spec.variant,
-        "activation": spec.activation,
-        "gated": spec.gated,
-        "d_model": spec.d_model,
-        "d_ff": spec.d_ff,
-        "d_out": spec.d_out,
-        "dtype": spec.format,
-        "bytes": nbytes,
-    }
-
-
 def describe_block(block: LazyWeights, quantize: str | None) -> dict[str, Any]:
     shapes = block.served_shapes(quantize)
-    return describe(block.name, shapes.spec, shapes.nbytes)
+    return describe(block.name, shapes.spec, shapes.nbytes, block.revision)
 
 
 def as_json(modules: list[dict[str, Any]]) -> str:

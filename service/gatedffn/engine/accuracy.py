@@ -1,4 +1,4 @@
-"""Seeded rows with their float64 answers, to judge a module by: at load, in `gatedffn check` and in benchmarks."""
+"""Seeded rows with their float64 outputs, to judge a module by: at load, in `gatedffn check` and in benchmarks."""
 
 from itertools import product
 
@@ -7,39 +7,62 @@ import torch
 
 from gatedffn.codecs import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 from gatedffn.errors import SetupError
+from gatedffn.jobs import SLOT
 from gatedffn_kernels import ACTIVATIONS, Weights, backends, reference
 from gatedffn_kernels.arrays import dtype_name, to_tensor
+from gatedffn_kernels.tolerances import tolerance
 
 REQUEST_DTYPES = (FLOAT32, BFLOAT16, FLOAT16)
 DISTINCT_ROWS = 13  # a batch repeats them; with a prime, a row that lands in the wrong place of a tile shows
+LEAST_VARIATION = 0.1  # of the outputs' size, from row to row; with less, they hardly depend on the products
 
 
-class Probe:
-    def __init__(self, weights: Weights) -> None:
+class Reference:
+    def __init__(self, weights: Weights, top_k: int = 0) -> None:
+        """A mixture's rows each go to `top_k` experts, one of which is skipped in one row."""
         self._device = weights.device
-        x = np.random.default_rng(0).standard_normal((DISTINCT_ROWS, weights.spec.d_model))
+        random = np.random.default_rng(0)
+        x = random.standard_normal((DISTINCT_ROWS, weights.spec.d_model))
         self._x = {dtype: x.astype(dtype) for dtype in REQUEST_DTYPES}
-        every = torch.cat([to_tensor(each).double() for each in self._x.values()])
-        y, hidden = (torch.split(each.cpu(), DISTINCT_ROWS) for each in reference.ffn(weights, every.to(self._device)))
-        self._y = dict(zip(REQUEST_DTYPES, y, strict=True))
-        self._hidden = dict(zip(REQUEST_DTYPES, hidden, strict=True))
+        self._routing: list[Array] = []
+        every = torch.cat([to_tensor(each).double() for each in self._x.values()]).to(self._device)
+        y, hidden = reference.ffn(weights.expert(0) if top_k else weights, every)
+        if top_k:
+            slots = random.integers(len(weights.expert_ids), size=(DISTINCT_ROWS, top_k), dtype=SLOT)
+            slots[1, 1:2] = -1
+            self._routing = [slots, random.uniform(0.5, 1.5, slots.shape).astype(FLOAT32) / top_k]
+            by_id = np.array([*weights.expert_ids, -1])[slots], self._routing[1]
+            repeated = (to_tensor(each).repeat(len(REQUEST_DTYPES), 1).to(self._device) for each in by_id)
+            y = reference.experts(weights, every, *repeated)
+        self._y, self._hidden = (
+            dict(zip(REQUEST_DTYPES, torch.split(each.cpu(), DISTINCT_ROWS), strict=True)) for each in (y, hidden)
+        )
 
-    def rows(self, dtype: DType, count: int) -> Array:
-        return self._x[dtype][np.arange(count) % DISTINCT_ROWS]
+    def inputs(self, dtype: DType, rows: int) -> list[Array]:
+        """x, and for a mixture its slots and expert weights."""
+        return [each[np.arange(rows) % DISTINCT_ROWS] for each in (self._x[dtype], *self._routing)]
 
     def tolerance(self, dtype: DType) -> float:
-        return reference.tolerance(to_tensor(self._x[dtype]).dtype, self._device)
+        return tolerance(dtype.name, self._device)
+
+    def is_in_range(self, dtype: DType) -> bool:
+        info = torch.finfo(to_tensor(self._x[dtype]).dtype)
+        exact = self._y[dtype], self._hidden[dtype]
+        return all(each.abs().max() < info.max / 2 and each.square().mean().sqrt() > info.tiny for each in exact)
+
+    def is_telling(self, dtype: DType) -> bool:
+        """Whether a right output shows that the kernels are right, as it does not if the weights are zeros."""
+        y = self._y[dtype]
+        return self.is_in_range(dtype) and bool((y - y.mean(dim=0)).norm() > LEAST_VARIATION * y.norm())
 
     def error(self, y: Array) -> float | None:
-        """The worst row's relative error in an answer to `rows`; None if the block leaves that dtype's range on them.
+        """The worst row's relative error in the output for `inputs`; None if the module leaves that dtype's range.
 
         A row that happens to cancel is measured against the size of a usual one.
         """
+        if not self.is_in_range(y.dtype):
+            return None
         got, exact = to_tensor(y), self._y[y.dtype]
-        info = torch.finfo(got.dtype)
-        for each in (exact, self._hidden[y.dtype]):
-            if not (each.abs().max() < info.max / 2 and each.square().mean().sqrt() > info.tiny):
-                return None
         sizes = exact.norm(dim=1)
         which = torch.arange(len(got)) % DISTINCT_ROWS
         got, exact = got.to(self._device), exact.to(self._device)[which]

@@ -1,96 +1,60 @@
-"""A block's weights made into something that answers NumPy rows, on any back end."""
+"""Weights that are packed on a device, with a runner for each way in which they are called."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import TYPE_CHECKING, cast
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import numpy as np
-import torch
+from torch import Tensor
 
 from gatedffn.codecs import Array
-from gatedffn.engine.accuracy import REQUEST_DTYPES
 from gatedffn.engine.cuda import Ring, StagedRunner
-from gatedffn_kernels import FusedFFN, Weights, backends, eager
+from gatedffn.engine.runner import DirectRunner, Runner
+from gatedffn.jobs import Signature
+from gatedffn_kernels import Weights, backends
 from gatedffn_kernels.arrays import to_array, to_tensor
-from gatedffn_kernels.backends import BackendName, Kernel
-from gatedffn_kernels.spec import Spec
+from gatedffn_kernels.backends import BackendName
 
-if TYPE_CHECKING:
-    from gatedffn_kernels import cpu
-
-Runner = Callable[[list[Array], bool], tuple[Array, ...]]
-"""(blocks of rows of one dtype, hidden) → (y,) or (y, hidden), with a row for each row of the blocks."""
-
-POSTED = "the posted FFN"
-INLINE_FLOPS = 50_000_000  # about 150 µs of one core
-TURN_FLOPS = 3_000_000_000  # about 10 ms of one core
-# Reading the weights takes about as long as the arithmetic for this many rows.
-CACHED_READ_ROWS, UNCACHED_READ_ROWS = 4, 16
-NARROWEST = 64  # a narrower layer costs the kernel as much as one this wide
+USUAL_TOP_K = 8  # for a mixture whose source does not say
 
 
-@dataclass(frozen=True, eq=False)
 class Module:
-    name: str
-    spec: Spec
-    nbytes: int
-    backend: BackendName
-    run: Runner
-    inline_rows: int = 0  # the most rows that may run on the event loop
-    turn_rows: int = 0  # and the most while the kernel takes the loop's core in any case
-    fallback: str | None = None  # why it is not served in the fastest way
+    def __init__(
+        self, weights: Weights, backend: BackendName, max_rows: int, ring: Ring | None, fallback: str | None = None
+    ) -> None:
+        """On a GPU its batches go through the ring."""
+        kernels = backends.load(backend)
+        self.kernel: Any = kernels.Experts(weights) if weights.experts else kernels.FFN(weights)
+        self.spec, self.backend, self.nbytes = weights.spec, backend, self.kernel.nbytes
+        self.fallback = fallback  # why it is not served in the fastest way
+        self._device, self._max_rows, self._ring = weights.device, max_rows, ring
+        self._runners: dict[Signature, Runner] = {}
+        if ring:
+            ring.wait_for_weights()
+
+    def usual_signature(self, dtype: str) -> Signature:
+        return Signature(dtype, top_k=(self.spec.top_k or USUAL_TOP_K) if self.spec.experts else 0)
+
+    def runner(self, signature: Signature) -> Runner:
+        if (runner := self._runners.get(signature)) is None:
+            runner = self._runners[signature] = self._new_runner(signature)
+        return runner
+
+    def _new_runner(self, signature: Signature) -> Runner:
+        kernel = self.kernel if signature.expert is None else self.kernel.expert(signature.expert)
+        device, arguments = self._device, (self.spec, signature, self._max_rows)
+        if self.backend == "cpu":
+            return DirectRunner(*arguments, _bind(kernel.run, signature))
+        call: Callable[..., Sequence[Tensor]] = _bind(kernel, signature)
+        if self._ring and (staged := StagedRunner(*arguments, self._ring, call)).max_rows:
+            return staged
+
+        def run(*inputs_and_threads: Any) -> list[Array]:
+            return [to_array(each) for each in call(*(to_tensor(x).to(device) for x in inputs_and_threads[:-1]))]
+
+        return DirectRunner(*arguments, run)
 
 
-def resident_module(
-    name: str, weights: Weights, backend: BackendName, ring: Ring | None, fallback: str | None = None
-) -> Module:
-    """Packed and compiled. On a GPU its batches go through the ring."""
-    ffn = FusedFFN(weights, backend=backend)
-    kernel, spec = ffn.kernel, ffn.spec
-    if ffn.backend == "cpu":
-        return _on_cpu(name, spec, cast("cpu.FFN", kernel))
-    run: Runner = partial(_run_unstaged, kernel, weights.device)
-    if ring and ring.holds_a_row(spec):
-        run = StagedRunner(ring, kernel, spec)
-    for dtype in REQUEST_DTYPES:
-        run([np.zeros((1, spec.d_model), dtype)], False)
-    return Module(name, spec, kernel.nbytes, ffn.backend, run, fallback=fallback)
-
-
-def posted_module(weights: Weights, backend: BackendName, device: torch.device) -> Module:
-    """Weights that serve one request are not worth packing, nor on a GPU worth compiling for."""
-    if backend == "cpu":
-        from gatedffn_kernels import cpu
-
-        return _on_cpu(POSTED, weights.spec, cpu.FFN(weights, packed=False))
-
-    def run(parts: list[Array], hidden: bool) -> tuple[Array, ...]:
-        nonlocal weights
-        weights = weights.to(device)
-        return _run_unstaged(eager.FFN(weights, backends.load(backend).elementwise), device, parts, hidden)
-
-    return Module(POSTED, weights.spec, weights.nbytes, "torch", run)
-
-
-def _on_cpu(name: str, spec: Spec, kernel: "cpu.FFN") -> Module:
-    """Posted weights are packed as they are read, which is too slow for a turn on the event loop."""
-    d_model, d_ff, d_out = (max(NARROWEST, each) for each in (spec.d_model, spec.d_ff, spec.d_out))
-    flops = replace(spec, d_model=d_model, d_ff=d_ff, d_out=d_out).flops_per_row
-    return Module(
-        name,
-        spec,
-        kernel.nbytes,
-        "cpu",
-        lambda parts, hidden: kernel.run(_join(parts), hidden),
-        inline_rows=INLINE_FLOPS // flops - CACHED_READ_ROWS,
-        turn_rows=0 if name == POSTED else TURN_FLOPS // flops - UNCACHED_READ_ROWS,
-    )
-
-
-def _run_unstaged(kernel: Kernel, device: torch.device, parts: list[Array], hidden: bool) -> tuple[Array, ...]:
-    return tuple(map(to_array, kernel(to_tensor(_join(parts)).to(device), hidden)))
-
-
-def _join(parts: list[Array]) -> Array:
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+def _bind(kernel: Callable[..., Any], signature: Signature) -> Callable[..., Any]:
+    """A dense kernel or a mixture's, as a function from the signature's inputs to its outputs."""
+    if signature.top_k:
+        return lambda *arguments: (kernel(*arguments),)
+    return lambda x, *threads: kernel(x, signature.hidden, *threads)

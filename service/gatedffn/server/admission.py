@@ -1,17 +1,18 @@
-"""What every request with a body passes through: the key, the deadline, errors, metrics and the log."""
+"""The middleware that every request passes through: its id, its deadline, errors, metrics and the log."""
 
 import asyncio
-import hmac
 import itertools
 import logging
 import math
 import re
 import secrets
-from time import perf_counter
+from collections.abc import Sequence
+from time import monotonic
 
-from fastapi.routing import APIRoute
-from starlette.types import Scope
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from gatedffn import metrics
 from gatedffn.codecs import text
 from gatedffn.errors import (
     APIError,
@@ -23,106 +24,94 @@ from gatedffn.errors import (
     UnavailableError,
     quote,
 )
-from gatedffn.server.exchange import JSON_HEADER, Answer, Exchange
-from gatedffn.server.service import Service
-from gatedffn_kernels import InputError, UnknownNameError
+from gatedffn.server.exchange import JSON_HEADER, Exchange, RawResponse
+from gatedffn_kernels.errors import InputError, UnknownNameError
 
 log = logging.getLogger(__name__)
 
 REQUEST_ID = re.compile(rb"[\w.:/=+-]{1,128}")
 RETRY = (b"retry-after", b"1")
 ERROR_HEADERS = {
-    UnauthorizedError: [(b"www-authenticate", b"Bearer")],
-    OverloadedError: [RETRY],
-    UnavailableError: [RETRY],
-    StalledError: [(b"connection", b"close")],
+    UnauthorizedError.status: [(b"www-authenticate", b"Bearer")],
+    OverloadedError.status: [RETRY],
+    UnavailableError.status: [RETRY],
+    StalledError.status: [(b"connection", b"close")],
 }
+NOT_STARTED = {"code": UnavailableError.code, "detail": "the app's lifespan has not run, so it has no engine"}
 
 
-def check_key(key: bytes | None, authorization: bytes) -> None:
-    if key is not None:
-        scheme, _, given = authorization.partition(b" ")
-        if scheme.lower() != b"bearer" or not hmac.compare_digest(given.strip(), key):
-            fault = "wrong" if authorization else "missing"
-            raise UnauthorizedError(f"the API key is {fault}; send it as 'Authorization: Bearer KEY'")
-
-
-class Gate:
-    def __init__(self, service: Service) -> None:
-        self.service = service
-        self._open: set[Exchange] = set()
+class Admission:
+    def __init__(self, app: ASGIApp, routes: Sequence[str]) -> None:
+        """`routes` label the metrics. The last stands for every other path."""
+        self._app = app
+        self._routes = {path: index for index, path in enumerate(routes)}
         self._id_format = secrets.token_hex(6).encode() + b"-%x"
         self._numbers = itertools.count()
-        self._drain_ends = math.inf
 
-    async def serve(self, route: APIRoute, parameters: tuple[str, ...], exchange: Exchange) -> None:
-        service, scope = self.service, exchange.scope
-        request_id = exchange.headers.get(b"x-request-id")
-        if request_id is None or not REQUEST_ID.fullmatch(request_id):
-            request_id = self._id_format % next(self._numbers)
-        scope["request_id"] = request_id
-        self._open.add(exchange)
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        if (worker := scope["app"].worker) is None:
+            return await JSONResponse(NOT_STARTED, UnavailableError.status)(scope, receive, send)
+        exchange = scope["gatedffn.exchange"] = Exchange(worker, scope, receive, send)
+        given_id = exchange.headers.get(b"x-request-id")
+        is_fit = given_id and REQUEST_ID.fullmatch(given_id)
+        exchange.request_id = given_id if given_id and is_fit else self._id_format % next(self._numbers)
+        if scope["path"].endswith("/") and _route_path(scope) != "/" and not _ends_in_escaped_slash(scope):
+            scope["path"] = scope["path"][:-1]
+        worker.open.add(exchange)
         try:
-            check_key(service.api_key, exchange.headers.get(b"authorization", b""))
-            service.check_ready()
             if timeout := exchange.headers.get(b"x-timeout-ms"):
                 exchange.set_deadline(_milliseconds(timeout))
-            answer = await route.endpoint(exchange, *parameters)
+            await self._app(scope, receive, exchange.send)
         except asyncio.CancelledError:
-            answer = self.refusal(scope, exchange.abandoned or UnavailableError("the server has stopped"))
+            if not exchange.abandoned or exchange.task.uncancel():  # the ASGI server has cancelled it
+                raise
+            await _respond_with_error(exchange, exchange.abandoned)
         except Exception as error:
-            answer = self.refusal(scope, error)
-
-        timing = b"queue;dur=%.3f, compute;dur=%.3f" % (1e3 * exchange.queue_seconds, 1e3 * exchange.compute_seconds)
-        answer.headers.extend(((b"x-request-id", request_id), (b"server-timing", timing)))
-        try:
-            await exchange.send(answer)
-        except asyncio.CancelledError:  # the client stopped reading; uvicorn closes the connection
-            service.metrics.refusals[StalledError.code] += 1
+            if exchange.status:
+                raise
+            await _respond_with_error(exchange, error)
         finally:
+            worker.open.remove(exchange)
+            del scope["gatedffn.exchange"]  # so that no cycle keeps the tensors until the next collection
             exchange.release()
-            self._open.remove(exchange)
-            self.record(scope, route.path_format, answer.status, perf_counter() - exchange.began)
+            self._record(exchange)
 
-    def refusal(self, scope: Scope, error: Exception) -> Answer:
-        if isinstance(error, InputError):
-            error = (NotFoundError if isinstance(error, UnknownNameError) else InvalidError)(str(error))
-        elif not isinstance(error, APIError):
-            request_id = scope.get("request_id", b"").decode()
-            log.error("request %s failed", request_id, exc_info=error, extra={"fields": {"request_id": request_id}})
-            error = APIError(f"the server failed; its log has the cause, under request {request_id}")
-        self.service.metrics.refusals[error.code] += 1
-        # The Open Inference Protocol has its own shape for an error.
-        is_oip = scope["path"].startswith("/v2")
-        detail = error.detail.encode(errors="backslashreplace").decode()  # JSON can bring in half a surrogate pair
-        fields = {"error": detail} if is_oip else {"code": error.code, "detail": detail}
-        headers = [JSON_HEADER, *ERROR_HEADERS.get(type(error), ())]
-        return Answer(error.status, headers, [text.encode(fields)])
-
-    def record(self, scope: Scope, route: str, status: int, seconds: float) -> None:
-        metrics = self.service.metrics
-        metrics.requests[route, status] += 1
-        metrics.request_seconds[route].observe(seconds)
-        if self.service.settings.access_log:
-            request_id, method, path = scope.get("request_id", b"-").decode(), scope["method"], scope["path"][:200]
+    def _record(self, exchange: Exchange) -> None:
+        scope, row, status = exchange.scope, exchange.worker.row, exchange.status
+        route = self._routes.get(getattr(scope.get("route"), "path_format", ""), len(self._routes) - 1)
+        seconds = monotonic() - exchange.began
+        row[metrics.REQUESTS[route] + status] += 1
+        metrics.REQUEST_SECONDS[route].observe(row, seconds)
+        if exchange.worker.settings.access_log:
+            request_id, method, path = exchange.request_id.decode(), scope["method"], scope["path"][:200]
             fields = {"request_id": request_id, "method": method, "path": path, "status": status, "seconds": seconds}
             log.info("%s %r %d %.2f ms %s", method, path, status, 1e3 * seconds, request_id, extra={"fields": fields})
 
-    def sweep(self) -> None:
-        """Look over the open requests. Most are gone between two sweeps, and so never pay for a timer or a watcher."""
-        settings, now = self.service.settings, perf_counter()
-        if self.service.draining:
-            self._drain_ends = min(self._drain_ends, now + settings.drain_seconds)
-        for exchange in self._open:
-            if now > self._drain_ends:
-                exchange.abandon(UnavailableError("the server stopped before this request was done"))
-            elif now > exchange.stalls_at:
-                exchange.abandon(StalledError(f"the body all but stood still for {settings.stall_seconds:g} s"))
-            elif exchange.computing and exchange.watcher is None:
-                exchange.watcher = asyncio.create_task(exchange.watch_for_hang_up())
 
-    def is_drained(self) -> bool:
-        return not self._open or perf_counter() > self._drain_ends
+async def _respond_with_error(exchange: Exchange, error: Exception) -> None:
+    if isinstance(error, InputError):
+        error = (NotFoundError if isinstance(error, UnknownNameError) else InvalidError)(str(error))
+    elif not isinstance(error, APIError):
+        request_id = exchange.request_id.decode()
+        log.error("request %s failed", request_id, exc_info=error, extra={"fields": {"request_id": request_id}})
+        error = APIError(f"the server failed; its log has the cause, under request {request_id}")
+    exchange.worker.row[metrics.ERRORS + error.status] += 1
+    detail = error.detail.encode(errors="backslashreplace").decode()  # JSON can bring in half a surrogate pair
+    # The Open Inference Protocol has its own shape for an error.
+    is_oip = _route_path(exchange.scope).startswith("/v2")
+    fields = {"error": detail} if is_oip else {"code": error.code, "detail": detail}
+    headers = [JSON_HEADER, *ERROR_HEADERS.get(error.status, ()), *exchange.error_headers]
+    await exchange.respond(RawResponse(error.status, headers, [text.encode(fields)]))
+
+
+def _route_path(scope: Scope) -> str:
+    return str(scope["path"].removeprefix(scope.get("root_path", "")))
+
+
+def _ends_in_escaped_slash(scope: Scope) -> bool:
+    return (scope.get("raw_path") or b"").lower().endswith(b"%2f")
 
 
 def _milliseconds(header: bytes) -> float:

@@ -1,32 +1,32 @@
-"""The FastAPI application: its routes, and the short way in for those that carry a body."""
+"""The FastAPI application."""
 
-from functools import lru_cache
-from time import perf_counter
+from typing import NoReturn
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Request
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Lifespan
 
 from gatedffn import __version__
-from gatedffn.errors import APIError, error_for, quote
-from gatedffn.server.admission import Gate
-from gatedffn.server.exchange import Exchange
+from gatedffn.errors import error_for, quote
+from gatedffn.server.admission import Admission
 from gatedffn.server.routes import activations, ffn, health, modules, oip, pages
-from gatedffn.server.service import Service
+from gatedffn.server.worker import Worker
 
-ROUTERS = (ffn.router, activations.router, modules.router, health.router, oip.router, pages.router)
-ROUTES = tuple(route for router in ROUTERS for route in router.routes if isinstance(route, APIRoute))
+# The router tries each route in turn, so those that compute come first.
+ROUTERS = (ffn.router, oip.router, activations.router, modules.router, health.router, oip.probes, pages.router)
+ROUTES = [route for router in ROUTERS for route in router.routes]
+API_ROUTES = [route for route in ROUTES if isinstance(route, APIRoute)]
 DESCRIPTION = """Transformer feed-forward blocks, resident on a device: y = [f(x·w_gate) ⊙ (x·w_up)]·w_down.
 
-A body is a set of named tensors, in JSON or safetensors. The answer comes in the request's encoding."""
+A body is a set of named tensors, in JSON or safetensors. The response comes in the request's encoding."""
 
 
 class App(FastAPI):
-    """FastAPI describes every route. Those that carry a body are called directly, through the gate: its middleware and
-    dependency injection would cost more than a small layer's arithmetic."""
+    worker: Worker | None = None  # set on the event loop that serves the app
+    route_labels = (*dict.fromkeys(route.path_format for route in API_ROUTES), "other")
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, lifespan: "Lifespan[App] | None" = None) -> None:
         super().__init__(
             title="gatedffn",
             version=__version__,
@@ -35,57 +35,20 @@ class App(FastAPI):
             docs_url=None,
             redoc_url=None,
             redirect_slashes=False,
-            generate_unique_id_function=lambda route: route.name,
-            exception_handlers={APIError: self._refuse, HTTPException: self._refuse},
+            exception_handlers={HTTPException: _no_such_route},
+            lifespan=lifespan,
+            telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         )
-        self.service = service
-        self.gate = Gate(service)
-        for router in ROUTERS:
-            self.include_router(router)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await super().__call__(scope, receive, send)
-        elif found := _route_with_body(scope["method"], scope["path"]):
-            await self.gate.serve(*found, Exchange(self.service, scope, receive, send))
-        else:
-            await self._serve_plain(scope, receive, send)
-
-    async def _serve_plain(self, scope: Scope, receive: Receive, send: Send) -> None:
-        began = perf_counter()
-
-        async def count_and_send(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                route = getattr(scope.get("route"), "path_format", "other")
-                self.gate.record(scope, route, message["status"], perf_counter() - began)
-            await send(message)
-
-        await super().__call__(scope, receive, count_and_send)
-
-    async def _refuse(self, request: Request, error: Exception) -> Response:
-        headers = {}
-        if isinstance(error, HTTPException):
-            hint = "/docs lists what there is"
-            if error.status_code == 405:
-                headers["allow"] = _allowed_methods(request.scope["path"])
-                hint = f"use {headers['allow']}"
-            what = f"{request.method[:16]} {quote(request.scope['path'])}"
-            error = error_for(error.status_code)(f"there is no {what}; {hint}")
-        answer = self.gate.refusal(request.scope, error)
-        headers |= {name.decode(): value.decode() for name, value in answer.headers}
-        return Response(b"".join(answer.pieces), answer.status, headers)
+        self.router.routes[:0] = ROUTES
+        self.add_middleware(Admission, routes=self.route_labels)
 
 
-def _allowed_methods(path: str) -> str:
-    methods = {method for route in ROUTES if route.path_regex.match(path) for method in route.methods or ()}
-    return ", ".join(sorted(methods)) or "GET"  # a static file
-
-
-@lru_cache(maxsize=256)
-def _route_with_body(method: str, path: str) -> tuple[APIRoute, tuple[str, ...]] | None:
-    """The route, and the parameters in its path."""
-    if method in ("POST", "PUT"):
-        for route in ROUTES:
-            if method in (route.methods or ()) and (match := route.path_regex.match(path)):
-                return route, match.groups()
-    return None
+async def _no_such_route(request: Request, error: HTTPException) -> NoReturn:
+    """Turns the router's 404 and 405 into errors of our own, for `Admission` to send."""
+    path, hint = request.scope["path"].removeprefix(request.scope.get("root_path", "")), "/docs lists what there is"
+    if error.status_code == 405:
+        methods = {method for route in API_ROUTES if route.path_regex.match(path) for method in route.methods or ()}
+        allowed = ", ".join(sorted(methods)) or "GET"  # a static file
+        request.scope["gatedffn.exchange"].error_headers = [(b"allow", allowed.encode())]
+        hint = f"use {allowed}"
+    raise error_for(error.status_code)(f"there is no {request.method[:16]} {quote(path)}; {hint}")

@@ -1,6 +1,7 @@
 """Reading a request's body, within its limit and the memory budget."""
 
 import zlib
+from collections import deque
 from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
@@ -11,40 +12,61 @@ from gatedffn.settings import format_size
 
 T = TypeVar("T")
 
-# Memory for each byte of a body, charged before it is read and corrected once its contents are known.
-BINARY_GROWTH = 2  # the tensors, and an answer as large
-JSON_GROWTH = 4  # the tensors, and an answer as it is written
+# Memory for each byte of a body, charged as it is read and corrected once its contents are known.
+BINARY_GROWTH = 2  # the tensors, and a response as large
+JSON_GROWTH = 4  # the tensors, and a response as it is written
 MOST_PERIODS = 64  # of --stall-seconds for a whole body, so that a trickle cannot keep its charge for hours
-INFLATE_BYTES = 16 << 20
-SHORT_JSON_BYTES = 32 << 10  # quick to decode, whatever it holds
+SHORT_BYTES = 32 << 10  # quick to decode, whatever it holds, and gone before any other request runs
+LEAST_INFLATE_BYTES, MOST_INFLATE_BYTES = 32 << 10, 16 << 20
 
 
-async def read(exchange: Exchange, is_binary: bool) -> bytes | bytearray:
-    settings = exchange.service.settings
-    if is_binary:
-        limit, flag, growth = settings.max_body, "--max-body", BINARY_GROWTH
-    else:
-        limit, flag, growth = settings.max_json_body, "--max-json-body", JSON_GROWTH
-    declared = _declared_length(exchange, limit, flag)
-    exchange.hold(growth * declared)
-    body, more = await exchange.receive(declared // MOST_PERIODS)
-    if more:
-        body = bytearray(body)
-    while True:
-        if len(body) > declared:  # it is chunked
-            check_length(len(body), limit, flag)
-            exchange.hold(growth * len(body))
-        if not more:
-            break
-        chunk, more = await exchange.receive(max(declared, len(body)) // MOST_PERIODS)
-        body += chunk
-    encoding = exchange.headers.get(b"content-encoding", b"identity").lower()
-    return body if encoding == b"identity" else await _inflate(exchange, body, encoding, limit, flag)
+async def read_json(exchange: Exchange) -> bytes:
+    return b"".join(await _read(exchange, exchange.worker.settings.max_json_body, "--max-json-body", JSON_GROWTH))
 
 
-async def stream(exchange: Exchange) -> AsyncIterator[bytes | bytearray]:
+async def read_binary(exchange: Exchange) -> bytes | memoryview:
+    """A long body is put together in shared memory, where an engine can read its tensors with no further copy."""
+    chunks = await _read(exchange, exchange.worker.settings.max_body, "--max-body", BINARY_GROWTH)
+    if len(chunks) == 1:
+        return chunks[0]
+    length = sum(map(len, chunks))
+    body = exchange.worker.arena.memory[(offset := exchange.allocate(length)) : offset + length]
+    await exchange.run(length, _move, chunks, body)
+    return body
+
+
+async def _read(exchange: Exchange, limit: int, flag: str, growth: int) -> deque[bytes]:
+    """Headers alone hold nothing, and only bytes that have really come may use the budget's reserve."""
+    declared, budget = _declared_length(exchange, limit, flag), exchange.worker.budget
+    reserved = growth * declared if growth * declared > budget.small else 0
+    if reserved:
+        exchange.hold(reserved)  # so that a 429 comes before the body does
+        exchange.hold(0)
+    chunks: deque[bytes] = deque()
+    length, more = 0, True
+    while more:
+        chunk, more = await exchange.receive(max(declared, length) // MOST_PERIODS)
+        chunks.append(chunk)
+        length += len(chunk)
+        check_length(length, limit, flag)
+        if more or length > SHORT_BYTES:
+            exchange.hold(max(reserved, growth * length))
+    encoding = exchange.headers.get(b"content-encoding")
+    if encoding is None or encoding.lower() == b"identity":
+        return chunks
+    return await _inflate(exchange, chunks, encoding.lower(), limit, flag, growth)
+
+
+def _move(chunks: deque[bytes], body: memoryview) -> None:
+    end = 0
+    while chunks:
+        start, end = end, end + len(chunks[0])
+        body[start:end] = chunks.popleft()
+
+
+async def stream(exchange: Exchange) -> AsyncIterator[bytes]:
     """A module file, which is not held in memory."""
-    limit, flag = exchange.service.settings.max_upload, "--max-upload"
+    limit, flag = exchange.worker.settings.max_upload, "--max-upload"
     _declared_length(exchange, limit, flag)
     if exchange.headers.get(b"content-encoding", b"identity").lower() != b"identity":
         raise UndecodableError("the body has a Content-Encoding, but a module file must come uncompressed")
@@ -56,12 +78,14 @@ async def stream(exchange: Exchange) -> AsyncIterator[bytes | bytearray]:
         yield chunk
 
 
-async def decode_json(exchange: Exchange, document: bytes | bytearray, decode: Callable[..., T], *arguments: Any) -> T:
+async def decode_json(exchange: Exchange, document: bytes, decode: Callable[..., T], *arguments: Any) -> T:
     """`decode(*arguments)`, charged at what the JSON in `document` will take."""
-    service, length = exchange.service, len(document)
-    work = length if length <= SHORT_JSON_BYTES else text.decoding_work(document)
-    # Short work ends before any other request can run, so if even the worst would fit there is no need to look.
-    if work > LONG_WORK_BYTES or service.held_bytes + text.WORST_GROWTH * length > service.settings.max_memory:
+    budget, length = exchange.worker.budget, len(document)
+    if length <= SHORT_BYTES:
+        return decode(*arguments)
+    work = text.decoding_work(document)
+    # Short work ends before this worker runs another request, so if even the worst would fit there is no need to look.
+    if work > LONG_WORK_BYTES or budget.held() + text.WORST_GROWTH * length > budget.limit:
         other_bytes = max(0, exchange.held - JSON_GROWTH * length)
         exchange.hold(other_bytes + await exchange.run(length, text.decoding_bytes, document))
     return await exchange.run(work, decode, *arguments)
@@ -78,20 +102,32 @@ def _declared_length(exchange: Exchange, limit: int, flag: str) -> int:
     return length
 
 
-async def _inflate(exchange: Exchange, packed: bytes | bytearray, encoding: bytes, limit: int, flag: str) -> bytearray:
+async def _inflate(
+    exchange: Exchange, packed: deque[bytes], encoding: bytes, limit: int, flag: str, growth: int
+) -> deque[bytes]:
+    """In steps that double, so that it is never charged for much more than it turns out to be."""
     if encoding not in (b"gzip", b"deflate"):
         raise UndecodableError(f"Content-Encoding is {quote(encoding.decode('latin-1'))}, but must be gzip or deflate")
-    inflater, body, rest = zlib.decompressobj(32 + zlib.MAX_WBITS), bytearray(), packed  # 32: either header
-    step = min(INFLATE_BYTES, limit + 1)
+    inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)  # 32: either header
+    chunks: deque[bytes] = deque()
+    length, packed_bytes = 0, sum(map(len, packed))
     try:
         while not inflater.eof:
-            exchange.hold(3 * len(packed) + len(body) + step)
-            chunk = await exchange.in_thread(inflater.decompress, rest, step)
-            if inflater.unused_data or not (chunk or inflater.eof):
-                raise zlib.error("it is cut, or has bytes left over")
-            body += chunk
-            rest = inflater.unconsumed_tail
-            check_length(len(body), limit, flag)
+            step = min(max(LEAST_INFLATE_BYTES, length), MOST_INFLATE_BYTES, limit + 1)
+            exchange.hold(packed_bytes + growth * length + step)
+            rest = inflater.unconsumed_tail or (packed.popleft() if packed else b"")
+            is_short = length + packed_bytes < SHORT_BYTES
+            chunk = (
+                inflater.decompress(rest, step)
+                if is_short
+                else await exchange.in_thread(inflater.decompress, rest, step)
+            )
+            if not (chunk or rest or packed or inflater.eof):
+                raise zlib.error("it is cut")
+            chunks.append(chunk)
+            check_length(length := length + len(chunk), limit, flag)
+        if inflater.unused_data or any(packed):
+            raise zlib.error("it has bytes left over")
     except zlib.error as error:
         raise UndecodableError(f"the body is not {encoding.decode()}: {error}") from None
-    return body
+    return chunks

@@ -1,162 +1,202 @@
-"""One request with a body, from its headers to the last byte of its answer: what it holds, and what it waits for."""
+"""One request, from its headers to the last byte of its response: what it holds, and what it waits for."""
 
 import asyncio
 import math
 from collections.abc import Callable, Sequence
-from time import perf_counter
+from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-from gatedffn.codecs import Buffer, text
-from gatedffn.engine.batcher import Job, Outputs
-from gatedffn.errors import APIError, DeadlineError, OverloadedError, TooLargeError
-from gatedffn.server.protocol import receive_at_once, send_at_once
-from gatedffn.server.service import Service
-from gatedffn.settings import format_size
+from gatedffn import metrics
+from gatedffn.codecs import Array, Buffer, text
+from gatedffn.errors import APIError, DeadlineError, HungUpError, error_for
+from gatedffn.jobs import Cancel, RowsJob, TensorsJob
+from gatedffn.server.link import Link
+from gatedffn.server.worker import Worker
 
 T = TypeVar("T")
+Headers = list[tuple[bytes, bytes]]
 
 JSON_HEADER = (b"content-type", text.MEDIA_TYPE.encode())
 
 OVERHEAD_BYTES = 16 << 10  # the connection, the task and their objects
-SMALL_SHARE = 1 / 256  # of the budget: a request up to this may use the reserve, so large ones cannot lock it out
-RESERVE_SHARE = 1 / 16
 PROGRESS_BYTES = 64 << 10  # a body that brings less than this in --stall-seconds has stalled
 SEND_BYTES = 256 << 10
 LONG_WORK_BYTES = 4 << 20  # of JSON, or as much other work: enough to hold up the event loop
 
 
-class HungUpError(APIError):
-    """Nobody is left to read this; it is for the metrics and the log."""
-
-    status, code = 499, "hung_up"
-
-
-class Answer(NamedTuple):
+class RawResponse(NamedTuple):
     status: int
-    headers: list[tuple[bytes, bytes]]
+    headers: Headers
     pieces: Sequence[Buffer]
 
 
 class Exchange:
-    def __init__(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
-        self.service = service
+    """Most requests change few of these attributes, so their first values are the class's."""
+
+    status = 0  # of the response, once that has begun
+    held = 0
+    deadline = math.inf
+    stalls_at = math.inf  # finite while it waits for the body
+    queue_seconds = compute_seconds = 0.0
+    abandoned: APIError | None = None
+    error_headers: Sequence[tuple[bytes, bytes]] = ()
+    _owed = 0  # bytes of the body that must arrive by `stalls_at`
+    _is_computing = False
+    _timer: asyncio.TimerHandle | None = None
+    _watcher: asyncio.Task[None] | None = None
+    _unfinished: asyncio.Future[Any] | None = None  # a job or a thread that was left, but still uses the memory
+
+    def __init__(self, worker: Worker, scope: Scope, receive: Receive, send: Send) -> None:
+        self.worker = worker
         self.scope = scope
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        self.began = perf_counter()
-        self.queue_seconds = self.compute_seconds = 0.0
-        self.held = 0
-        self.stalls_at = math.inf  # finite while it waits on the client
-        self.computing = False
-        self.watcher: asyncio.Task[None] | None = None
-        self.abandoned: APIError | None = None
+        self.request_id = b""
+        self.began = monotonic()
+        self.task: asyncio.Task[Any] = asyncio.current_task()  # type: ignore[assignment]
         self._receive = receive
         self._send = send
-        self._task = asyncio.current_task()
-        self._deadlines: tuple[asyncio.TimerHandle, ...] = ()
-        self._in_thread = False
-        self._owed = 0  # bytes of the body that must arrive by `stalls_at`
+        self._blocks: list[tuple[int, int]] = []
+
+    # Memory
 
     def hold(self, nbytes: int) -> None:
-        """Make `nbytes` this request's charge against the server's memory budget."""
-        service, nbytes = self.service, nbytes + OVERHEAD_BYTES
-        budget, total = service.settings.max_memory, service.held_bytes - self.held + nbytes
-        ceiling = budget if nbytes <= SMALL_SHARE * budget else int(budget * (1 - RESERVE_SHARE))
-        if total > ceiling and nbytes > self.held:
-            if nbytes > ceiling:
-                raise TooLargeError(
-                    f"this request needs {format_size(nbytes)} of memory, but --max-memory is {format_size(budget)}, "
-                    f"of which one may take {format_size(ceiling)}; split it"
-                )
-            raise OverloadedError(f"open requests hold the server's {format_size(budget)} of memory; try again shortly")
-        service.held_bytes, self.held = total, nbytes
+        """Makes `nbytes` this request's charge against the server's memory budget."""
+        charge = nbytes and nbytes + OVERHEAD_BYTES
+        self.worker.budget.change(self.held, charge)
+        self.held = charge
 
-    def release(self) -> None:
-        self.service.held_bytes -= self.held
-        self.held = 0
+    def allocate(self, nbytes: int) -> int:
+        """An offset in shared memory, which is this request's until it ends. It must have been charged."""
+        self._blocks.append(block := self.worker.arena.allocate(nbytes))
+        return block[0]
 
-    async def receive(self, pace: int = 0) -> tuple[bytes | bytearray, bool]:
+    def share(self, array: Array) -> int:
+        """The array's offset in shared memory, to which it is copied unless it came there as the body."""
+        arena = self.worker.arena
+        if (offset := arena.find(array)) is None:
+            arena.write(offset := self.allocate(array.nbytes), array)
+        return offset
+
+    def release(self, _: object = None) -> None:
+        """Gives everything back, as soon as nothing can touch it any more."""
+        self.drop_deadline()
+        if self._unfinished and not self._unfinished.done():
+            self._unfinished.add_done_callback(self.release)
+            return
+        worker = self.worker
+        worker.budget.change(self.held, 0)
+        for block in self._blocks:
+            worker.arena.free(*block)
+        if worker.arena.idle_bytes > worker.most_idle_bytes:
+            worker.arena.trim()
+
+    # Waiting
+
+    async def receive(self, pace: int = 0) -> tuple[bytes, bool]:
         """More of the body, and whether yet more follows. It must bring `pace` bytes in each --stall-seconds."""
-        if (rest := receive_at_once(self._receive)) is not None:
-            self.stalls_at = math.inf
-            return rest, False
         if self._owed <= 0:
             self._owed = max(pace, PROGRESS_BYTES)
-            self._expect_progress()
+            self.stalls_at = monotonic() + self.worker.settings.stall_seconds
         message = await self._receive()
         if message["type"] == "http.disconnect":
             raise HungUpError("the client hung up")
-        chunk, more = message["body"], message["more_body"]
+        chunk, more = message.get("body", b""), message.get("more_body", False)
         self._owed -= len(chunk)
         if self._owed <= 0 or not more:
             self.stalls_at = math.inf
         return chunk, more
 
-    async def compute(self, job: Job) -> Outputs:
-        self.computing = True
+    async def compute(self, link: Link, job: RowsJob | TensorsJob, rows: int = 0) -> None:
+        """Returns once the engine has written the job's outputs."""
+        row, submitted = self.worker.row, monotonic()
+        row[metrics.PENDING_ROWS] += rows
+        self._is_computing = True
         try:
-            return await self.service.batcher.compute(job)
+            result = await link.submit(job, rows)
+        except asyncio.CancelledError:
+            if job.id in link.waiting:
+                self._unfinished = link.submit(Cancel(job.id))
+            raise
         finally:
-            self.computing = False
-            self.queue_seconds, self.compute_seconds = job.queue_seconds, job.compute_seconds
-            if self.watcher:
-                self.watcher.cancel()
+            row[metrics.PENDING_ROWS] -= rows
+            self._is_computing = False
+            if self._watcher:
+                self._watcher.cancel()
+        if result.status != 200:
+            raise RuntimeError(result.detail) if result.status == 500 else error_for(result.status)(result.detail)
+        self.compute_seconds = result.compute_seconds
+        self.queue_seconds = max(0.0, result.ended - submitted - result.compute_seconds)
+        metrics.QUEUE_SECONDS.observe(row, self.queue_seconds)
 
     async def run(self, work_bytes: int, function: Callable[..., T], *arguments: Any) -> T:
         """Long work goes to a thread. The codecs hold the GIL, but a thread lets others in between their steps."""
         return await self.in_thread(function, *arguments) if work_bytes > LONG_WORK_BYTES else function(*arguments)
 
-    async def in_thread(self, function: Callable[..., T], *arguments: Any, commits: bool = False) -> T:
-        """A thread cannot be stopped, so the request and its charge outlast it even if it is abandoned meanwhile.
-
-        If the function `commits` a change, its outcome then stands.
-        """
-        self._in_thread, self._owed, self.stalls_at = True, 0, math.inf
+    async def in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
+        """A thread cannot be stopped. If the request is abandoned it gets its error, but its memory stays held."""
+        self._owed, self.stalls_at = 0, math.inf
+        work = self.worker.threads.submit(function, *arguments)
         try:
-            result = await asyncio.to_thread(function, *arguments)
-        finally:
-            self._in_thread = False
-        if self.abandoned and not commits:
-            raise self.abandoned
-        return result
+            return await asyncio.wrap_future(work)
+        except asyncio.CancelledError:
+            self._unfinished = asyncio.gather(asyncio.wrap_future(work), return_exceptions=True)
+            raise
 
-    async def send(self, answer: Answer) -> None:
-        """uvicorn drains its buffer before each message, so a large answer stays charged until it has gone."""
-        for deadline in self._deadlines:
-            deadline.cancel()
-        self.abandoned = None
-        send, length = self._send, sum(map(len, answer.pieces))
-        answer.headers.append((b"content-length", b"%d" % length))
-        if answer.status == 200 and length <= PROGRESS_BYTES and send_at_once(send, answer.headers, answer.pieces):
-            return
-        self._expect_progress()
-        await send({"type": "http.response.start", "status": answer.status, "headers": answer.headers})
-        for piece in answer.pieces:
-            for start in range(0, len(piece), SEND_BYTES):
-                chunk = bytes(piece[start : start + SEND_BYTES])  # a view would let a stalled socket hold the whole
-                await send({"type": "http.response.body", "body": chunk, "more_body": True})
-                self._expect_progress()
-        await send({"type": "http.response.body", "body": b""})
+    # Giving up
 
     def set_deadline(self, milliseconds: float) -> None:
-        """Counted from the request's headers."""
-        late = DeadlineError(f"the deadline of {milliseconds:g} ms passed before the answer was ready")
-        remaining = self.began + milliseconds / 1e3 - perf_counter()
-        if remaining <= 0:
-            raise late
-        self._deadlines += (asyncio.get_running_loop().call_later(remaining, self.abandon, late),)
+        """Counted from the request's headers. Of two deadlines, the earlier holds."""
+        if (deadline := self.began + milliseconds / 1e3) < self.deadline:
+            late = DeadlineError(f"the deadline of {milliseconds:g} ms passed before the response was ready")
+            if deadline <= monotonic():
+                raise late
+            self.drop_deadline()
+            self.deadline = deadline
+            self._timer = asyncio.get_running_loop().call_later(deadline - monotonic(), self.abandon, late)
+
+    def drop_deadline(self) -> None:
+        if self._timer:
+            self._timer.cancel()
 
     def abandon(self, reason: APIError) -> None:
-        """Interrupt whatever the request is waiting for."""
-        if self.abandoned is None:
+        """Interrupts whatever the request is waiting for, unless its response has begun."""
+        if not (self.abandoned or self.status):
             self.abandoned = reason
-            if self._task and not self._in_thread:
-                self._task.cancel()
+            self.task.cancel()
 
-    async def watch_for_hang_up(self) -> None:
-        await self._receive()  # once the body is read, the only message left is the disconnection
-        self.abandon(HungUpError("the client hung up"))
+    def watch_for_hang_up(self) -> None:
+        async def watch() -> None:
+            await self._receive()  # once the body is read, the only message left is the disconnection
+            self.abandon(HungUpError("the client hung up"))
 
-    def _expect_progress(self) -> None:
-        self.stalls_at = perf_counter() + self.service.settings.stall_seconds
+        if self._is_computing and not self._watcher:
+            self._watcher = asyncio.create_task(watch())
+
+    # Responding
+
+    async def send(self, message: Message) -> None:
+        """ASGI's `send`, for the routes that FastAPI answers."""
+        if message["type"] == "http.response.start":
+            message = self._start(message["status"], list(message.get("headers", ())))
+        await self._send(message)
+
+    async def respond(self, response: RawResponse) -> None:
+        """The pieces are copied as they go: a socket may keep what it is given for longer than the request lasts."""
+        send, length = self._send, sum(map(len, response.pieces))
+        await send(self._start(response.status, [*response.headers, (b"content-length", b"%d" % length)]))
+        if length <= SEND_BYTES:
+            await send({"type": "http.response.body", "body": b"".join(response.pieces)})
+            return
+        for piece in response.pieces:
+            for start in range(0, len(piece), SEND_BYTES):
+                chunk = bytes(piece[start : start + SEND_BYTES])
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        await send({"type": "http.response.body", "body": b""})
+
+    def _start(self, status: int, headers: Headers) -> Message:
+        self.status = status
+        timing = b"queue;dur=%.3f, compute;dur=%.3f" % (1e3 * self.queue_seconds, 1e3 * self.compute_seconds)
+        headers += (b"x-request-id", self.request_id), (b"server-timing", timing)
+        return {"type": "http.response.start", "status": status, "headers": headers}

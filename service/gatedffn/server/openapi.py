@@ -1,58 +1,44 @@
-"""What routes declare to FastAPI: their dependencies, and their entries in the OpenAPI file."""
+"""What routes declare to FastAPI: their entries in the OpenAPI file."""
 
 from typing import Annotated, Any
 
-from fastapi import Body, Depends, Header, Query, Request
-from fastapi.security import HTTPBearer
+from fastapi import Body, Depends, Header, Query
 from pydantic import BaseModel
 
 from gatedffn import errors
 from gatedffn.codecs import binary
-from gatedffn.server.admission import check_key
 from gatedffn.server.schemas import Error
-from gatedffn.server.service import Service
 
-BEARER = Depends(HTTPBearer(auto_error=False, description="GATEDFFN_API_KEY, if the server has one."))
 BYTES = {"schema": {"type": "string", "format": "binary"}}
 BINARY_BODY = {"requestBody": {"required": True, "content": dict.fromkeys(binary.MEDIA_TYPES, BYTES)}}
 
-READ_ERRORS = (errors.UnauthorizedError, errors.NotFoundError, errors.InvalidError, errors.UnavailableError)
+READ_ERRORS = (
+    errors.UnauthorizedError,
+    errors.ForbiddenError,
+    errors.NotFoundError,
+    errors.InvalidError,
+    errors.UnavailableError,
+)
 BODY_ERRORS = (
     *READ_ERRORS,
     errors.UndecodableError,
     errors.StalledError,
+    errors.WrongWeightsError,
     errors.TooLargeError,
     errors.OverloadedError,
     errors.DeadlineError,
 )
 
 
-async def _service(request: Request) -> Service:
-    service: Service = request.app.service
-    return service
-
-
-AnyService = Annotated[Service, Depends(_service)]
-
-
-async def _authorized(request: Request, service: AnyService, _: Annotated[object, BEARER]) -> Service:
-    check_key(service.api_key, request.headers.get("authorization", "").encode("latin-1"))
-    service.check_ready()
-    return service
-
-
-ReadyService = Annotated[Service, Depends(_authorized)]
-
-
-def refusals(*kinds: type[errors.APIError], model: type[BaseModel] = Error) -> dict[int | str, dict[str, Any]]:
+def error_responses(*kinds: type[errors.APIError], model: type[BaseModel] = Error) -> dict[int | str, dict[str, Any]]:
     ordered = sorted(kinds, key=lambda kind: kind.status)
     return {kind.status: {"model": model, "description": kind.__doc__} for kind in ordered}
 
 
-def tensor_route(answer: type[BaseModel]) -> dict[str, Any]:
+def tensor_route(response: type[BaseModel]) -> dict[str, Any]:
     """The keywords for a route that speaks both encodings."""
-    responses = {200: {"content": {binary.MEDIA_TYPE: BYTES}}, **refusals(*BODY_ERRORS)}
-    return {"response_model": answer, "responses": responses, "openapi_extra": BINARY_BODY}
+    responses = {200: {"content": {binary.MEDIA_TYPE: BYTES}}, **error_responses(*BODY_ERRORS)}
+    return {"response_model": response, "responses": responses, "openapi_extra": BINARY_BODY}
 
 
 def takes(options: type[BaseModel] | None, body: type[BaseModel] | None = None, **examples: Any) -> Any:
@@ -65,7 +51,6 @@ def takes(options: type[BaseModel] | None, body: type[BaseModel] | None = None, 
     def nothing() -> None: ...
 
     def read(
-        key: object = BEARER,
         options: None = Depends(read_options if options else nothing),
         body: None = Depends(read_body if body else nothing),
         timeout: Annotated[float | None, deadline] = None,

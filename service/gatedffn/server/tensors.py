@@ -1,4 +1,4 @@
-"""A request's tensors and options, and its answer, in either encoding."""
+"""A request's tensors and options, and its response, in either encoding."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, Generic, TypeVar
@@ -9,7 +9,7 @@ from gatedffn.codecs import FLOAT32, FLOAT64, FLOAT_NAMES, FLOATS, Array, DType,
 from gatedffn.errors import InvalidError, quote, suggest
 from gatedffn.loader.metadata import check_keys
 from gatedffn.server import body
-from gatedffn.server.exchange import JSON_HEADER, Answer, Exchange
+from gatedffn.server.exchange import JSON_HEADER, Exchange, RawResponse
 from gatedffn.server.options import parse_options
 from gatedffn.server.schemas import Options
 from gatedffn_kernels.activations import PARAMETERS, find_variant
@@ -56,7 +56,7 @@ class Call(Generic[O]):
         if not self.is_binary or came not in FLOAT_NAMES:
             return FLOATS[asked] if asked else FLOAT32
         if asked and FLOATS[asked] != came:
-            raise InvalidError(f"dtype is {asked}, but {name} is {came}; an answer has the dtype of its input")
+            raise InvalidError(f"dtype is {asked}, but {name} is {came}; a response has the dtype of its input")
         return came
 
     def take(self, name: str, dtype: DType) -> Array:
@@ -86,10 +86,10 @@ class Call(Generic[O]):
                 found[name] = np.array(option)
         return found
 
-    async def answer(self, tensors: dict[str, Array], **facts: Any) -> Answer:
-        """`facts` join `shape` and `dtype` in a JSON answer. A binary one has only its tensors."""
+    async def respond(self, tensors: dict[str, Array], **facts: Any) -> RawResponse:
+        """`facts` join `shape` and `dtype` in a JSON response. A binary one has only its tensors."""
         if self.is_binary:
-            return Answer(200, [BINARY_HEADER], binary.encode(tensors))
+            return RawResponse(200, [BINARY_HEADER], binary.encode(tensors))
         y = tensors["y"]
 
         def encode() -> bytes:
@@ -97,22 +97,23 @@ class Call(Generic[O]):
             return text.encode({**written, **facts, "shape": y.shape, "dtype": FLOAT_NAMES[y.dtype]})
 
         work_bytes = sum([each.nbytes for each in tensors.values()])
-        return Answer(200, [JSON_HEADER], [await self.exchange.run(work_bytes, encode)])
+        return RawResponse(200, [JSON_HEADER], [await self.exchange.run(work_bytes, encode)])
 
 
 async def read_call(exchange: Exchange, fields: Fields[O]) -> Call[O]:
     is_binary = exchange.headers.get(b"content-type", b"").lower().startswith(BINARY_TYPES)
-    content = await body.read(exchange, is_binary)
-    options: dict[str, Any]
+    options: dict[str, Any] = {}
     metadata: Mapping[str, str] = {}
     if is_binary:
-        tensors, metadata = binary.decode(content)
+        tensors, metadata = binary.decode(await body.read_binary(exchange))
         for name in tensors:
             if name not in fields.tensors:
                 raise fields.refuse(name, fields.tensors)
-        options = {name: value for name, value in metadata.items() if name in fields.option_names} if metadata else {}
+        if metadata:
+            check_keys(metadata, (*fields.option_names, "activation"))
+            options = {name: value for name, value in metadata.items() if name in fields.option_names}
     else:
-        tensors, options = {}, {}
+        tensors, content = {}, await body.read_json(exchange)
         for name, value in (await body.decode_json(exchange, content, text.decode, content, fields.tensors)).items():
             if name not in fields.tensors and name not in fields.option_names:
                 raise fields.refuse(name, [*fields.tensors, *sorted(fields.option_names - set(PARAMETERS))])
@@ -122,9 +123,8 @@ async def read_call(exchange: Exchange, fields: Fields[O]) -> Call[O]:
     return Call(exchange, is_binary, tensors, parsed, metadata)
 
 
-def check_metadata(metadata: Mapping[str, str], variant: str) -> None:
+def check_activation(metadata: Mapping[str, str], variant: str) -> None:
     """Weights in safetensors may say what they are for. That must be what the request asks of them."""
     named = metadata.get("activation", variant)
     if find_variant(named)[0] is not find_variant(variant)[0]:
         raise InvalidError(f"the request is for {quote(variant)}, but the body's metadata says {quote(named)}")
-    check_keys(metadata, ())

@@ -1,122 +1,114 @@
-"""The life of a server process: listen, load, serve, drain, exit."""
+"""The life of `gatedffn serve`: listen, start the workers and engines, load, serve, drain, exit."""
 
-import ctypes
-import gc
+import asyncio
 import logging
 import os
+import resource
 import socket
-import sys
-import threading
-from types import FrameType
+from contextlib import suppress
 from typing import NoReturn
 
-import uvicorn
 import uvloop
 
-from gatedffn import allocator, logs
+from gatedffn import logs, messages
 from gatedffn.errors import GatedFFNError, SetupError
-from gatedffn.server.app import App
-from gatedffn.server.protocol import Protocol
-from gatedffn.server.service import Service
-from gatedffn.settings import Settings, read_api_key
+from gatedffn.ipc import GoneError
+from gatedffn.settings import Settings, is_loopback, read_api_key
+from gatedffn.supervisor.children import STOP_SIGNALS
+from gatedffn.supervisor.cluster import Cluster
+from gatedffn.supervisor.workers import MOST_BY_DEFAULT, Workers, default_workers
 
 log = logging.getLogger(__name__)
 
-KEEP_ALIVE_SECONDS = 75  # longer than a proxy's usual 60, so that the proxy is the one to close an idle connection
-SWITCH_SECONDS = 2e-5  # how long a lane waits for the GIL; at Python's 5 ms, it and the event loop merely take turns
-LAST_WORDS_SECONDS = 1  # after the drain, for the last answers to leave
+BACKLOG = 4096
+LATE_SECONDS = 0.4  # past the drain's end, for a worker that is stuck
 
 
-class Server(uvicorn.Server):
-    """uvicorn stops listening as soon as it is signalled. This goes on answering probes until the drain is over."""
-
-    def __init__(self, app: App) -> None:
-        super().__init__(
-            uvicorn.Config(
-                app,
-                http=Protocol,
-                ws="none",
-                lifespan="off",
-                log_config=None,
-                access_log=False,
-                proxy_headers=False,
-                server_header=False,
-                timeout_keep_alive=KEEP_ALIVE_SECONDS,
-                timeout_graceful_shutdown=LAST_WORDS_SECONDS,
-            )
-        )
-        self.service = app.service
-        self.gate = app.gate
-
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self.force_exit = self.should_exit = self.service.draining  # on a second signal
-        self.service.draining = True
-
-    async def on_tick(self, counter: int) -> bool:
-        """uvicorn calls this ten times a second, until it returns True."""
-        self.gate.sweep()
-        return await super().on_tick(counter) or (self.service.draining and self.gate.is_drained())
-
-
-def serve(settings: Settings) -> NoReturn:
+def serve(settings: Settings) -> None:
     logs.configure(settings.log_format)
+    is_guarded = read_api_key() or settings.allow_anonymous or is_loopback(settings.host)
+    if settings.has_user_weights and not is_guarded:
+        raise SetupError(
+            f"whoever can call a module can work out its weights, so --host {settings.host} needs "
+            "GATEDFFN_API_KEY, or --allow-anonymous"
+        )
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each connection is a file
     with _listen(settings.host, settings.port) as listener:
-        status = uvloop.run(_serve(settings, listener))
-    # A thread may be deep in a download or a kernel. Python would wait for it, or tear down what it stands on.
+        uvloop.run(_supervise(settings, listener))
+
+
+async def _supervise(settings: Settings, listener: socket.socket) -> NoReturn:
+    cluster = Cluster(settings, settings.workers or MOST_BY_DEFAULT)
+    workers, status = Workers(cluster, listener), 0
+    signalled = _catch_signals()
+    serving = asyncio.create_task(_serve(cluster, workers, listener))
+    await asyncio.wait([serving, signalled], return_when=asyncio.FIRST_COMPLETED)
+    if not serving.done():
+        draining = asyncio.create_task(_drain(cluster))
+        await asyncio.wait([serving, draining], return_when=asyncio.FIRST_COMPLETED)
+    if serving.done() and (error := serving.exception()):
+        error = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
+        log.error("%s", error, exc_info=None if isinstance(error, GatedFFNError) else error)
+        status = 1
+    serving.cancel()
+    await asyncio.wait([serving])
+    await asyncio.gather(workers.stop(), cluster.close())
+    _exit(status)
+
+
+async def _serve(cluster: Cluster, workers: Workers, listener: socket.socket) -> None:
+    """Ends only by an error. The first worker starts at once, so that the health probes are answered while loading."""
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(workers.keep_alive(0))
+        try:
+            await cluster.open()
+            count = cluster.settings.workers or default_workers(sum(each != "cpu" for each in cluster.status.devices))
+            for index in range(1, count):
+                tasks.create_task(workers.keep_alive(index))
+            await cluster.load()
+        except GoneError:
+            await cluster.watch_engines()  # which says how the engine died
+        await workers.wait_until_ready(count)
+        await cluster.publish(loaded=True, workers=count)
+        host, port = listener.getsockname()[:2]
+        log.info(
+            "Ready at http://%s:%d (modules: %d, device: %s, back end: %s, workers: %d)",
+            *(f"[{host}]" if ":" in host else host, port, len(cluster.modules)),
+            *(",".join(cluster.status.devices), cluster.status.backend, count),
+        )
+        await cluster.watch_engines()
+
+
+async def _drain(cluster: Cluster) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(cluster.settings.drain_seconds + LATE_SECONDS):
+            await cluster.publish(draining=True)
+            await cluster.call_workers(messages.Drain())
+
+
+def _catch_signals() -> asyncio.Future[None]:
+    """The first SIGTERM or SIGINT. A second ends the process at once, and the children follow."""
+    loop = asyncio.get_running_loop()
+    first: asyncio.Future[None] = loop.create_future()
+    for number in STOP_SIGNALS:
+        loop.add_signal_handler(number, lambda: _exit(0) if first.done() else first.set_result(None))
+    return first
+
+
+def _exit(status: int) -> NoReturn:
+    """Python would wait for a thread that is stuck on the store's volume."""
     logging.shutdown()
     os._exit(status)
 
 
-async def _serve(settings: Settings, listener: socket.socket) -> int:
-    service = Service(settings, read_api_key())
-    server = Server(App(service))
-    host, port = listener.getsockname()[:2]
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    failed = threading.Event()
-
-    def load() -> None:
-        try:
-            service.load()
-        except Exception as error:
-            log.error("%s", error, exc_info=not isinstance(error, GatedFFNError))
-            failed.set()
-            server.should_exit = True
-            return
-        _tune_for_serving()
-        service.loaded = True
-        engine = service.engine
-        log.info(
-            "Ready at %s (modules: %d, device: %s, back end: %s)",
-            url,
-            len(service.registry),
-            engine.device,
-            engine.backend,
-        )
-        service.follow_store()
-
-    loader = threading.Thread(target=load, name="loader", daemon=True)
-    loader.start()
-    await server.serve([listener])
-    if not service.loaded and not failed.is_set():
-        _interrupt(loader)
-    return int(failed.is_set())
-
-
-def _tune_for_serving() -> None:
-    gc.freeze()  # so that no collection under load walks everything that was imported
-    allocator.reuse_buffers()
-    sys.setswitchinterval(SWITCH_SECONDS)
-
-
-def _interrupt(thread: threading.Thread) -> None:
-    """Raise SystemExit in it, so that a download removes its partial file."""
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
-    thread.join(LAST_WORDS_SECONDS)
-
-
 def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
+        listener = socket.create_server((host, port), family=family, backlog=BACKLOG, dualstack_ipv6=host == "::")
+    except (OSError, ValueError) as error:
+        number = getattr(error, "errno", None)
+        cause = os.strerror(number) if number and number > 0 else "no such address"
         raise SetupError(f"cannot listen on {host}:{port}: {cause}; choose another --host or --port") from None
+    listener.setblocking(False)
+    return listener

@@ -1,62 +1,67 @@
-"""A folder of module files that the registry follows, and that `PUT` and `DELETE` change."""
+"""A folder of module files that the server follows, and that `PUT` and `DELETE` change."""
 
+import asyncio
 import logging
 import os
 import re
-import secrets
-import threading
 import time
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection
 from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
 
-from gatedffn.engine.device import Engine
-from gatedffn.engine.module import Module
-from gatedffn.errors import ConflictError, InvalidError, SetupError, StorageError, TooLargeError, quote
-from gatedffn.loader.module_file import read_module_file
-from gatedffn.loader.stamps import Stamp
-from gatedffn.server.registry import Registry
+from gatedffn import drafts
+from gatedffn.errors import ConflictError, DeadlineError, GatedFFNError, InvalidError, NotFoundError, SetupError, quote
+from gatedffn.loader.stamps import Stamp, Watch
+from gatedffn.messages import ModuleSpec
+
+if TYPE_CHECKING:
+    from gatedffn.supervisor.cluster import Cluster
 
 log = logging.getLogger(__name__)
 
 SUFFIX = ".safetensors"
-DRAFT_PREFIX = ".upload-"
-ABANDONED_SECONDS = 3600  # a younger draft may be another replica's upload
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}")
+SETTLING_POLL_SECONDS = 0.2
 
-Version = tuple[int, ...] | None
+Version = Stamp | None  # None for a file that is listed but cannot be read: it is damaged, not deleted
 
 
 class Store:
-    """Its methods block, and may be called from any thread."""
+    """Files load outside the lock, so a folder full of new ones delays a `PUT` by one load at most."""
 
-    def __init__(self, folder: Path, engine: Engine, registry: Registry, activation: str | None) -> None:
+    def __init__(self, folder: Path, cluster: "Cluster") -> None:
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise SetupError(f"--store {folder} cannot be a folder: {error.strerror}") from None
-        self.folder = folder
-        self.activation = activation  # for files that name none
-        self.reserved: Collection[str] = ()  # the names that came from the command line
-        self.damaged: set[str] = set()
-        self._engine = engine
-        self._registry = registry
+        self._folder, self._cluster = folder, cluster
+        self._reserved: Collection[str] = ()  # the names that came from the command line
         self._versions: dict[str, Version] = {}  # of each file, when it was last read
-        self._lock = threading.Lock()
-        self._loading = threading.Lock()  # so that two loads cannot both count on the same free memory
+        self._damaged: set[str] = set()
+        self._watches: dict[str, Watch] = {}
+        self._lock = asyncio.Lock()  # over changes to a file together with its module
 
-    def sync(self) -> None:
-        """Load the files that are new or changed, and unload those that have gone."""
-        with self._lock:
-            found = dict(self._scan())
-            for name in self._versions.keys() - found.keys():
-                self._forget(name)
-            for name, version in sorted(found.items()):
-                if self._versions.get(name) != version or name in self.damaged:  # the cause may have passed
-                    self._reload(name, version)
+    async def load(self, reserved: Collection[str]) -> None:
+        """Returns once each file that is there now has stopped changing, and has been read."""
+        self._reserved = reserved
+        if waiting := await self._sync():
+            log.info("Waiting for %r in the store to stop changing", min(waiting) + SUFFIX)
+        while waiting:
+            await asyncio.sleep(SETTLING_POLL_SECONDS)
+            waiting &= await self._sync()
+
+    async def follow(self, poll_seconds: float) -> NoReturn:
+        """Network volumes send no events, so it polls."""
+        changing: set[str] = set()
+        while True:
+            await asyncio.sleep(min(poll_seconds, SETTLING_POLL_SECONDS) if changing else poll_seconds)
+            try:
+                changing = await self._sync()
+            except OSError as error:
+                log.error("the store cannot be read, so its modules stay as they are: %s", error)
 
     def check_name(self, name: str) -> None:
-        if name in self.reserved:
+        if name in self._reserved:
             raise ConflictError(f"{quote(name)} came from the command line, so the store cannot change it")
         if not NAME.fullmatch(name) and name not in self._versions:
             raise InvalidError(
@@ -64,90 +69,128 @@ class Store:
                 "and not begin with '-' or '.'"
             )
 
-    @contextmanager
-    def draft(self) -> Iterator[Path]:
-        """A path in the folder that no replica will serve, to write and then `commit`."""
-        path = self.folder / f"{DRAFT_PREFIX}{secrets.token_hex(8)}"
-        with _storage_errors():
-            try:
-                yield path
-            finally:
-                path.unlink(missing_ok=True)
-
-    def commit(self, name: str, draft: Path) -> Module:
-        """Load the draft, make it the durable file for `name`, and only then serve it."""
+    async def put(self, name: str, draft: Path, deadline: float | None) -> tuple[ModuleSpec, bool]:
+        """Loads the draft, makes it the durable file for `name`, and only then serves it."""
+        module = None
         try:
-            module = self._load(name, draft)
+            async with asyncio.timeout(deadline and deadline - time.monotonic()):
+                module = await self._cluster.load_file(name, draft)
+                with drafts.storage_errors():
+                    await asyncio.to_thread(_flush, draft)
+                await self._lock.acquire()
+        except TimeoutError:
+            raise DeadlineError("the deadline passed before the module was stored") from None
         except SetupError as error:
-            raise InvalidError(
-                str(error).replace(str(draft), "the body").replace("--activation", "?activation=")
-            ) from None
-        _flush(draft)
-        with self._lock:
-            draft.replace(self._path(name))
-            _flush(self.folder)
-            self._serve(module, Stamp.of(self._path(name)))
+            detail = str(error).replace(str(draft), "the body").replace("--activation", "?activation=")
+            raise InvalidError(detail) from None
+        else:
+            try:
+                with drafts.storage_errors():
+                    version = await asyncio.to_thread(_replace, draft, self._path(name))
+                is_new = name not in self._cluster.modules
+                await self._serve(name, module, version)
+            finally:
+                self._lock.release()
+        finally:
+            if module and self._cluster.modules.get(name) is not module:
+                self._cluster.unload(module)
         log.info("Stored %r", name)
-        return module
+        return module, is_new
 
-    def delete(self, name: str) -> bool:
-        """Whether there was such a file."""
-        with self._lock, _storage_errors():
-            existed = self._path(name).exists()
-            self._path(name).unlink(missing_ok=True)
-            _flush(self.folder)
-            self._forget(name)
-        if existed:
-            log.info("Removed %r", name)
-        return existed
+    async def delete(self, name: str) -> None:
+        self.check_name(name)
+        async with self._lock:
+            with drafts.storage_errors():
+                existed = await asyncio.to_thread(_remove, self._path(name))
+            await self._forget(name)
+        if not existed:
+            raise NotFoundError(f"the store has no module named {quote(name)}")
+        log.info("Removed %r", name)
 
     def _path(self, name: str) -> Path:
-        return self.folder / f"{name}{SUFFIX}"
+        return self._folder / f"{name}{SUFFIX}"
 
-    def _scan(self) -> Iterator[tuple[str, Version]]:
-        for path in self.folder.iterdir():
-            version = None  # a file that is listed but cannot be read is damaged, not deleted
-            with suppress(OSError):
-                status = path.stat()
-                version = Stamp.of(path)
-                if path.name.startswith(DRAFT_PREFIX) and time.time() - status.st_mtime > ABANDONED_SECONDS:
-                    path.unlink()
-            if path.suffix == SUFFIX and not path.name.startswith("."):
-                yield path.stem, version
+    async def _sync(self) -> set[str]:
+        """Loads the files that are new or changed, and unloads those that have gone. Returns those still changing."""
+        async with self._lock:
+            found, changing = await asyncio.to_thread(self._scan)
+            for name in self._versions.keys() - found.keys() - changing:
+                await self._forget(name)
+        for name, version in sorted(found.items()):
+            is_due = self._versions.get(name, False) != version or name in self._damaged  # the cause may have passed
+            if is_due and not await self._reload(name, version):
+                changing.add(name)
+        return changing
 
-    def _load(self, name: str, path: Path) -> Module:
-        block = read_module_file(path, name, self.activation)
-        with self._loading:
+    def _scan(self) -> tuple[dict[str, Version], set[str]]:
+        drafts.remove_abandoned(self._folder)
+        paths = [path for path in self._folder.iterdir() if path.suffix == SUFFIX and not path.name.startswith(".")]
+        self._watches = {path.stem: self._watches.get(path.stem) or Watch(path) for path in paths}
+        found: dict[str, Version] = {}
+        for name, watch in self._watches.items():
             try:
-                self._engine.check_room([block])
-            except SetupError as error:
-                raise TooLargeError(str(error)) from None
-            return self._engine.guard(self._engine.load, block)
+                if stamp := watch.settled():
+                    found[name] = stamp
+            except OSError:
+                found[name] = None
+        return found, self._watches.keys() - found.keys()
 
-    def _reload(self, name: str, version: Version) -> None:
-        """A file that cannot be loaded, perhaps because it is still being copied, leaves its module as it was."""
+    async def _reload(self, name: str, version: Version) -> bool:
+        """False if the file changed meanwhile. A file that cannot be loaded leaves its module as it was."""
+        module, failure = None, None
         try:
-            if name in self.reserved:
-                raise SetupError("a module from the command line has its name")
             if not name.isprintable():
                 raise SetupError("its name is not printable UTF-8")
-            self._serve(self._load(name, self._path(name)), version)
-        except Exception as error:
-            if name not in self.damaged or self._versions[name] != version:
-                log.error("%r in the store cannot be served: %s", name + SUFFIX, error)
-            self._versions[name] = version
-            self.damaged.add(name)
+            if name in self._reserved:
+                raise SetupError("a module from the command line has its name")
+            module = await self._cluster.load_file(name, self._path(name))
+        except GatedFFNError as error:
+            failure = error
+        async with self._lock:
+            is_current = await asyncio.to_thread(_version, self._path(name)) == version
+            if module and is_current:
+                await self._serve(name, module, version)
+            elif module:
+                self._cluster.unload(module)
+            elif is_current and (name not in self._damaged or self._versions[name] != version):
+                log.error("%r in the store cannot be served: %s", name + SUFFIX, failure)
+                self._versions[name] = version
+                self._damaged.add(name)
+                await self._cluster.publish(damaged_files=len(self._damaged))
+        return is_current
 
-    def _serve(self, module: Module, version: Version) -> None:
-        self._registry.put(module)
-        self._versions[module.name] = version
-        self.damaged.discard(module.name)
+    async def _serve(self, name: str, module: ModuleSpec, version: Version) -> None:
+        self._versions[name] = version
+        self._damaged.discard(name)
+        await self._cluster.publish({name: module}, damaged_files=len(self._damaged))
 
-    def _forget(self, name: str) -> None:
-        if name not in self.reserved:
-            self._registry.remove(name)
+    async def _forget(self, name: str) -> None:
         self._versions.pop(name, None)
-        self.damaged.discard(name)
+        self._damaged.discard(name)
+        await self._cluster.publish({} if name in self._reserved else {name: None}, damaged_files=len(self._damaged))
+
+
+def _version(path: Path) -> Version:
+    try:
+        return Stamp.of(path)
+    except OSError:
+        return None
+
+
+def _replace(draft: Path, path: Path) -> Version:
+    """The file's stamp, which the rename changes; None if another replica has replaced it again already."""
+    inode = draft.stat().st_ino
+    draft.replace(path)
+    version = _version(path)
+    _flush(path.parent)
+    return version if version and version.inode == inode else None
+
+
+def _remove(path: Path) -> bool:
+    existed = path.exists()
+    path.unlink(missing_ok=True)
+    _flush(path.parent)
+    return existed
 
 
 def _flush(path: Path) -> None:
@@ -156,11 +199,3 @@ def _flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-@contextmanager
-def _storage_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StorageError(f"the store cannot be written: {error.strerror}") from error

@@ -4,7 +4,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from support.maths import EXACT, GATED_NAMES, PARAMETERS, exact
+from support.maths import CLAMPS, EXACT, FLOAT64, GATED_NAMES, PARAMETERS, exact, expected_gated, random_rows
 from support.server import BINARY, assert_refused
 
 X = torch.tensor([[-11.0, -6, -3.75, -0.25], [0, 0.5, 4, 17]])
@@ -65,6 +65,35 @@ def test_a_large_tensor_and_an_empty_one(demo):
     assert demo.http.post("/activations/silu", json={"x": [[], []]}).json()["y"] == [[], []]
 
 
+@pytest.mark.parametrize(
+    ("name", "parameter"), [("prelu", torch.linspace(0.1, 0.9, 700)), ("swish", torch.tensor(1.5))]
+)
+def test_a_parameters_gradient_is_summed_over_all_the_steps(demo, name, parameter):
+    key, x = "alpha" if name == "prelu" else "beta", random_rows(2, 900, 700)
+    found = demo.compute(f"/activations/{name}", {"x": x, key: parameter}, derivative=True)
+    leaves = [each.double().requires_grad_() for each in (x, parameter)]
+    y = FLOAT64[name](*leaves)
+    expected = dict(zip(("y", "dx", f"d{key}"), (y.detach(), *torch.autograd.grad(y.sum(), leaves)), strict=True))
+    torch.testing.assert_close(found, expected, rtol=5e-5, atol=1e-6, check_dtype=False)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((3, 400, 1500), 1), ((900, 700), -1), ((600_000, 2), 0)])
+def test_a_large_softmax_is_cut_across_its_axis(demo, shape, axis):
+    x = random_rows(*shape)
+    y = demo.compute("/activations/softmax", {"x": x}, axis=axis)["y"]
+    torch.testing.assert_close(y.double(), x.double().softmax(axis), rtol=5e-5, atol=0)
+
+
+@pytest.mark.parametrize("clamps", CLAMPS, ids=str)
+def test_clamps_with_their_derivatives(demo, clamps):
+    gate, up = X + 0.1, X.flip(1) / 3
+    found = demo.compute("/activations/swiglu", {"gate": gate, "up": up}, derivative=True, **clamps)
+    leaves = [each.double().requires_grad_() for each in (gate, up)]
+    y = expected_gated("silu", *leaves, **clamps)
+    expected = dict(zip(("y", "dgate", "dup"), (y.detach(), *torch.autograd.grad(y.sum(), leaves)), strict=True))
+    torch.testing.assert_close(found, expected, rtol=5e-5, atol=0, check_dtype=False)
+
+
 def test_the_gate_decides_among_mixed_dtypes(demo):
     y = demo.compute("/activations/reglu", {"gate": torch.tensor([2.0]).half(), "up": torch.tensor([3])})["y"]
     assert (y.dtype, y.item()) == (torch.float16, 6)
@@ -93,6 +122,9 @@ def test_the_list_has_every_activation_with_its_gated_name_and_parameters(demo):
         ("silu", {"x": 1, "up": 1}, 422, "the body has up and x"),
         ("silu", {"gate": [1], "up": [1, 2]}, 422, r"up has shape \[2\], but gate has \[1\]"),
         ("silu", {"x": 1, "grad": 1}, 422, "only with derivative=true"),
+        ("silu?limit=7", {"x": 1}, 422, "there is no gate"),
+        ("swiglu?limit=-1", {"gate": 1, "up": 1}, 422, "limit is -1.0, but must be a positive"),
+        ("softmax?limit=1", {"x": [1]}, 422, "limit came, but softmax"),
         ("silu?axis=0", {"x": [1]}, 422, "only softmax takes one"),
         ("silu?beta=2", {"x": 1}, 422, "silu takes no parameter"),
         ("swish?beta=nan", {"x": 1}, 422, "beta is 'nan'.*finite"),

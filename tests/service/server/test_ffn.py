@@ -5,8 +5,8 @@ import pytest
 import torch
 from safetensors.torch import save
 
-from support.maths import EXACT, GATED_NAMES, PARAMETERS, assert_rows_close, expected_ffn, random_rows, random_tensors
-from support.server import BINARY, assert_refused
+from support.maths import CLAMPS, EXACT, GATED_NAMES, PARAMETERS, expected_ffn, random_rows, random_tensors
+from support.server import BINARY, assert_refused, assert_served_close
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -33,11 +33,11 @@ def test_a_resident_module_answers_in_the_encoding_and_dtype_of_the_request(resi
 
     answer = resident.compute("/ffn", {"x": x}, module=name, hidden=True)
     assert {tensor.dtype for tensor in answer.values()} == {x.dtype}
-    assert_rows_close(answer["y"], y)
-    assert_rows_close(answer["hidden"], hidden)
+    assert_served_close(answer["y"], y)
+    assert_served_close(answer["hidden"], hidden)
 
     answer = resident.http.post("/ffn", json={"x": x.tolist(), "module": name, "dtype": dtype}).json()
-    assert_rows_close(torch.tensor(answer.pop("y"), dtype=x.dtype), y)
+    assert_served_close(torch.tensor(answer.pop("y"), dtype=x.dtype), y)
     assert answer == {"module": name, "shape": list(y.shape), "dtype": dtype}
 
 
@@ -46,7 +46,7 @@ def test_the_leading_shape_is_kept_however_many_batches_it_takes(resident, expec
     x = random_rows(*shape)
     answer = resident.compute("/ffn/swiglu", {"x": x}, module="wide", hidden=True)
     for got, wanted in zip((answer["y"], answer["hidden"]), expected("wide", x), strict=True):
-        assert_rows_close(got, wanted)
+        assert_served_close(got, wanted)
 
 
 def test_an_empty_json_list_is_zero_rows(demo):
@@ -59,7 +59,7 @@ def test_a_resident_module_reads_float64_and_integers_as_float32(resident, expec
     x = torch.arange(8).to(dtype)
     y = resident.compute("/ffn/geglu_tanh", {"x": x})["y"]
     assert y.dtype == torch.float32
-    assert_rows_close(y, expected("square", x)[0])
+    assert_served_close(y, expected("square", x)[0])
 
 
 @pytest.mark.parametrize("variant", [*GATED_NAMES, *EXACT, "SwiGLU", "geglu-tanh", "gelu_new"])
@@ -77,8 +77,8 @@ def test_posted_weights_with_every_activation(demo, name, gated):
     ).json()
     y, hidden = expected_ffn(tensors, name, x, **options)
     assert answer["module"] is None
-    assert_rows_close(torch.tensor(answer["y"]), y)
-    assert_rows_close(torch.tensor(answer["hidden"]), hidden)
+    assert_served_close(torch.tensor(answer["y"]), y)
+    assert_served_close(torch.tensor(answer["hidden"]), hidden)
 
 
 @pytest.mark.parametrize("w_dtype", [torch.float64, torch.bfloat16], ids=str)
@@ -87,14 +87,21 @@ def test_x_decides_the_dtype_and_accuracy_with_posted_weights(demo, x_dtype, w_d
     tensors, x = random_tensors(20, 30, dtype=w_dtype), random_rows(600, 20, dtype=x_dtype)
     y = demo.compute("/ffn/geglu", {"x": x, **tensors})["y"]
     assert y.dtype == x_dtype
-    assert_rows_close(y, expected_ffn(tensors, "gelu", x)[0])
+    assert_served_close(y, expected_ffn(tensors, "gelu", x)[0])
+
+
+@pytest.mark.parametrize("clamps", CLAMPS, ids=str)
+def test_posted_weights_with_clamps(demo, clamps):
+    tensors, x = random_tensors(5, 7, biases=True), 3 * random_rows(4, 5)
+    y = demo.compute("/ffn/swish", {"x": x, **tensors}, beta=1.702, **clamps)["y"]
+    assert_served_close(y, expected_ffn(tensors, "swish", x, beta=1.702, **clamps)[0])
 
 
 def test_json_honours_float64_for_posted_weights(demo):
     tensors, x = random_tensors(5, 7, dtype=torch.float64), random_rows(5).double() / 3
     body = {"x": x.tolist(), **as_lists(tensors), "dtype": "float64", "beta": 0.1}
     y = torch.tensor(demo.http.post("/ffn/swish", json=body).json()["y"], dtype=torch.float64)
-    assert_rows_close(y, expected_ffn(tensors, "swish", x, beta=0.1)[0])
+    assert_served_close(y, expected_ffn(tensors, "swish", x, beta=0.1)[0])
 
 
 def test_a_16_bit_dtype_does_not_round_json_weights_and_null_is_absent(demo):
@@ -126,7 +133,7 @@ def test_a_transformers_state_dict_is_taken_as_it_is(demo):
     mlp = LlamaMLP(LlamaConfig(hidden_size=32, intermediate_size=32, num_attention_heads=2, mlp_bias=True))
     x = random_rows(3, 32)
     y = demo.compute("/ffn/swiglu", {"x": x, **mlp.state_dict()})["y"]
-    assert_rows_close(y, mlp.double()(x.double()).detach())
+    assert_served_close(y, mlp.double()(x.double()).detach())
 
 
 def test_weights_multiply_from_the_right(demo):
@@ -147,7 +154,7 @@ def test_concurrent_requests_share_batches_and_each_gets_its_own_rows(resident, 
         if number % 8 == 0:
             return resident.post_tensors("/ffn", {"x": torch.ones(3, 95)}, module="wide").status_code
         x = random_rows(2000 if number % 8 == 1 else number % 13, 96, seed=number, dtype=[*DTYPES.values()][number % 3])
-        assert_rows_close(resident.compute("/ffn", {"x": x}, module="wide")["y"], expected("wide", x)[0])
+        assert_served_close(resident.compute("/ffn", {"x": x}, module="wide")["y"], expected("wide", x)[0])
         return 200
 
     with ThreadPoolExecutor(16) as pool:
@@ -175,6 +182,8 @@ TINY = {"x": [1], "w_up": [[1]], "w_down": [[1]]}
         ("/ffn/swish?beta=2", {"x": ROW}, 422, "beta came, but a resident module owns its parameters"),
         ("/ffn/swish", {"x": ROW, "alpha": 2}, 422, "alpha came, but a resident module owns its parameters"),
         ("/ffn/swish", {"x": ROW, "modul": "plain"}, 422, "'modul' is not a field; did you mean module"),
+        ("/ffn/swish?limit=7", {"x": ROW}, 422, "limit came, but a resident module owns its parameters"),
+        ("/ffn/relu?digest=0", TINY, 422, "digest came with posted weights"),
         ("/ffn/swish?hiden=true", {"x": ROW}, 422, "'hiden' is not an option; did you mean hidden"),
         ("/ffn/swish?derivative=true", {"x": ROW}, 422, "'derivative' is not an option"),
         ("/ffn/swish?hidden=maybe", {"x": ROW}, 422, "hidden is 'maybe'.*boolean"),

@@ -12,7 +12,9 @@ DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
 
 def test_health_names_a_fused_back_end(resident):
     facts = {"status": "ok", "device": DEVICE, "backend": FUSED, "modules": 5, "version": gatedffn.__version__}
-    assert resident.http.get("/health").json() == facts | {"warnings": []}
+    limits = {"max_body": 256 << 20, "max_json_body": 64 << 20, "max_memory": 1 << 30, "max_flops": 2e13}
+    more = {"devices": [DEVICE], "workers": 2, "limits": limits, "warnings": []}
+    assert resident.http.get("/health").json() == facts | more
     assert resident.http.get("/health/live").json() == resident.http.get("/health/ready").json() == {"status": "ok"}
 
 
@@ -20,7 +22,13 @@ def test_modules_are_described_with_the_back_end_that_serves_each(resident):
     listed = {each["name"]: each for each in resident.http.get("/modules").json()["modules"]}
     assert listed["biased"] == resident.http.get("/modules/biased").json()
     assert listed["biased"].pop("bytes") >= 2 * (2 * 33 * 70 + 70 * 9)
+    assert len({each.pop("digest") for each in listed.values()}) == 5
     assert listed["biased"] == {
+        **dict.fromkeys(("limit", "experts", "expert_ids", "top_k", "revision")),
+        "clamp": "gate",
+        "up_offset": 0,
+        "format": "float16",
+        "engine": 0,
         "name": "biased",
         "variant": "swiglu",
         "activation": "silu",

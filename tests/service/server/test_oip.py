@@ -8,7 +8,8 @@ import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException
 
 from gatedffn_kernels.arrays import to_tensor
-from support.maths import assert_rows_close, expected_ffn, random_rows
+from support.maths import expected_ffn, random_rows
+from support.server import assert_served_close
 
 DATATYPES = {"FP32": np.float32, "FP16": np.float16, "BF16": ml_dtypes.bfloat16}
 
@@ -29,7 +30,7 @@ def check(blocks):
     def check(result, x):
         y = result.as_numpy("y")
         assert y.dtype == x.dtype
-        assert_rows_close(to_tensor(y), expected_ffn(blocks["biased"][0], "silu", to_tensor(x))[0])
+        assert_served_close(to_tensor(y), expected_ffn(blocks["biased"][0], "silu", to_tensor(x))[0])
 
     return check
 
@@ -98,12 +99,35 @@ def test_the_client_can_read_our_errors(client, width, options, status, message)
     assert raised.value.status() == status
 
 
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"model_name": "plain", "parameters": None, "outputs": None, "id": None},
+        {"outputs": [{"name": "y", "parameters": {"content_type": "np"}}]},
+        {"outputs": [{"name": "y", "parameters": None}], "parameters": {"content_type": "np"}},
+    ],
+    ids=str,
+)
+def test_what_other_clients_add_is_accepted(resident, extra):
+    x = {"name": "x", "shape": [1, 8], "datatype": "FP32", "data": [0] * 8, "parameters": None}
+    response = resident.http.post("/v2/models/plain/infer", json={"inputs": [x], **extra})
+    assert response.json()["outputs"][0]["data"] == [0] * 8
+
+
+def test_a_raw_binary_request_is_rows_of_float32(resident, blocks):
+    x, path, headers = random_rows(3, 33), "/v2/models/biased/infer", {"inference-header-content-length": "0"}
+    response = resident.http.post(path, content=x.numpy().tobytes(), headers=headers)
+    y = np.frombuffer(response.content, np.float32, offset=int(response.headers["inference-header-content-length"]))
+    assert_served_close(torch.tensor(y).view(3, 9), expected_ffn(blocks["biased"][0], "silu", x)[0])
+    assert "not whole rows of 33" in resident.http.post(path, content=bytes(100), headers=headers).json()["error"]
+
+
 def test_nested_data_in_any_encoding(resident, blocks):
     x = random_rows(2, 33, dtype=torch.bfloat16)
     body = json.dumps({"inputs": [{"name": "x", "shape": [2, 33], "datatype": "BF16", "data": x.tolist()}]})
     (y,) = resident.http.post("/v2/models/biased/infer", content=body.encode("utf-16")).json()["outputs"]
     got = torch.tensor(y["data"], dtype=x.dtype).view(y["shape"])
-    assert_rows_close(got, expected_ffn(blocks["biased"][0], "silu", x)[0])
+    assert_served_close(got, expected_ffn(blocks["biased"][0], "silu", x)[0])
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import gzip
 import json
 import signal
 import socket
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from http.client import HTTPResponse
@@ -13,20 +12,20 @@ import pytest
 import safetensors.torch
 import torch
 
-from gatedffn.engine.device import GPU_LANES
+from gatedffn.engine.device import GPU_THREADS
 from support import faulty
-from support.maths import assert_rows_close, expected_ffn, random_rows
-from support.server import BINARY, assert_refused, serving, wait_until
+from support.maths import expected_ffn, random_rows
+from support.server import BINARY, assert_refused, assert_served_close, serving, wait_until
 
 LIMITS = ["--max-body=4MiB", "--max-json-body=1MiB", "--max-memory=16MiB", "--max-flops=1e9", "--stall-seconds=1"]
-LIMITS += ["--max-batch-rows=256"]  # as on a CPU; posted weights are charged for one batch
+LIMITS += ["--workers=2"]
 WIDE = "/ffn?module=wide"
 
 
 @contextmanager
 def faulty_server(module_files, folder, *flags):
     env = {"HOLD_DEVICE": str(folder / "device"), "HOLD_LOADING": str(folder / "loading")}
-    with serving(*module_files.values(), *flags, env=env, command=[sys.executable, faulty.__file__]) as server:
+    with serving(*module_files.values(), *flags, env=env, command=faulty.COMMAND) as server:
         server.hold_file = folder / "device"
         yield server
 
@@ -41,7 +40,9 @@ def shared(module_files, tmp_path_factory):
 def check(blocks):
     def check(response, x):
         assert response.status_code == 200, response.text
-        assert_rows_close(safetensors.torch.load(response.content)["y"], expected_ffn(blocks["wide"][0], "silu", x)[0])
+        assert_served_close(
+            safetensors.torch.load(response.content)["y"], expected_ffn(blocks["wide"][0], "silu", x)[0]
+        )
 
     return check
 
@@ -71,14 +72,14 @@ def signal_row(value):
 
 @contextmanager
 def device_held(server):
-    """Every lane is inside a batch that will not end before the block does."""
+    """Every engine thread is inside a batch that will not end before the block does."""
     server.hold_file.touch()
     with ThreadPoolExecutor() as blockers:
         try:
-            for _ in range(GPU_LANES if torch.cuda.is_available() else 1):
-                held = server.log.count("holding a lane")
+            for _ in range(GPU_THREADS if torch.cuda.is_available() else 1):
+                held = server.log.count("holding an engine thread")
                 blockers.submit(post, server, signal_row(faulty.WAIT))
-                wait_until(lambda held=held: server.log.count("holding a lane") > held)
+                wait_until(lambda held=held: server.log.count("holding an engine thread") > held)
             yield
         finally:
             server.hold_file.unlink()
@@ -90,7 +91,7 @@ def wait_for_rows(server, rows):
 
 def open_request(server, path, body, length=None, content_type="application/x-safetensors"):
     connection = socket.create_connection(("127.0.0.1", server.port), timeout=30)
-    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Type: {content_type}\r\nContent-Length: {length or len(body)}"
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: {content_type}\r\nContent-Length: {length or len(body)}"
     connection.sendall(head.encode() + b"\r\n\r\n" + body)
     return connection
 
@@ -178,7 +179,6 @@ def test_a_small_body_that_asks_for_a_vast_answer_or_vast_arithmetic_is_refused(
         return server.post_tensors("/ffn/relu", tensors)
 
     assert_refused(posted(10_000, 1, 1000), 413, "memory, but --max-memory is 16.0MiB")
-    assert_refused(posted(256, 100_000, 1), 413, "memory")
     assert_refused(post(server, torch.ones(9000, 96)), 413, "--max-flops is 1e\\+09; send at most 8680")
 
 
@@ -188,10 +188,33 @@ def test_json_is_charged_at_what_decoding_takes(server):
 
 def test_large_requests_cannot_lock_out_a_small_one(server, check):
     with ExitStack() as stack:
-        for length in (2**power for power in range(22, 15, -1)):  # each is charged twice its length
-            stack.enter_context(open_request(server, WIDE, b"", length=length - 8192))
-        wait_until(lambda: server.metric("held_bytes") >= 15 << 20)
+        for mebibytes in (8, 4, 2, 1):  # each is charged twice its length, and its overhead
+            stack.enter_context(open_request(server, WIDE, b"\0", length=(mebibytes << 19) - 8192))
+        wait_until(lambda: server.metric("held_bytes") == 15 << 20)
         check(post(server, x := random_rows(1, 96)), x)
+
+
+def test_headers_alone_hold_no_memory_and_a_first_byte_never_holds_the_reserve(server, check):
+    x, lengths = random_rows(2000, 96), [*[1 << 20] * 7, *[20_000] * 60]
+    with ExitStack() as stack:
+        connections = [stack.enter_context(open_request(server, WIDE, b"", length=each)) for each in lengths]
+        check(post(server, x), x)
+        for connection in connections:
+            connection.sendall(b"\0")
+        wait_until(lambda: server.metric("held_bytes") >= 12 << 20)
+        check(post(server, x[:1]), x[:1])
+
+
+def test_a_derivative_is_charged_alike_whether_or_not_its_activation_has_a_parameter(server):
+    x = random_rows(900_000)
+    for name in ("relu", "leaky_relu", "swish"):
+        assert server.post_tensors(f"/activations/{name}", {"x": x}, derivative=True).status_code == 200
+
+
+def test_a_large_activation_lets_other_work_run_between_its_steps(server):
+    before = server.metric("compute_seconds_count")
+    server.compute("/activations/gelu", {"x": random_rows(1_000_000)})
+    assert server.metric("compute_seconds_count") == before + 2
 
 
 def test_endless_headers_are_refused(server):
@@ -242,6 +265,7 @@ def test_a_broken_device_fails_liveness_and_a_drain_that_cannot_end_is_cut_short
         with open_request(server, WIDE, b"\0", length=100) as late:
             wait_until(lambda: server.metric("held_bytes"))
             post(server, signal_row(faulty.BREAK_DEVICE))
+            wait_until(lambda: server.http.get("/health/live").status_code == 503)
             for path in ("/health", "/health/live", "/health/ready"):
                 assert_refused(server.http.get(path), 503, "illegal memory access")
             server.process.terminate()
@@ -257,7 +281,7 @@ def test_the_server_is_live_but_not_ready_while_it_loads(module_files, tmp_path,
         with socket.socket() as connection:
             if connection.connect_ex(("127.0.0.1", port)):
                 return None
-            connection.sendall(f"GET {path} HTTP/1.1\r\nHost: x\r\n\r\n".encode())
+            connection.sendall(f"GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
             return read_response(connection)[0].status
 
     def probe_then_release():

@@ -1,8 +1,10 @@
 import json
 import os
 import resource
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
@@ -11,8 +13,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save
 
-from support.maths import assert_rows_close, expected_ffn, random_rows, random_tensors
-from support.server import assert_refused, serving, wait_until
+from support.maths import expected_ffn, random_rows, random_tensors
+from support.server import assert_refused, assert_served_close, serving, wait_until
 
 KEY = "open-sesame"
 FIXED = "cli=random:swiglu:4x8"
@@ -43,10 +45,11 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with serving(FIXED, "--store", folder, "--store-poll-seconds=0.05", "--max-upload=40MiB", key=KEY) as server:
-        resource.prlimit(
-            server.process.pid, resource.RLIMIT_FSIZE, (FILE_LIMIT, FILE_LIMIT)
-        )  # as if the disk were full
+    with serving(
+        FIXED, "--store", folder, "--store-poll-seconds=0.05", "--max-upload=40MiB", "--workers=2", key=KEY
+    ) as server:
+        for worker in server.children("server"):  # as if the disk were full
+            worker.rlimit(resource.RLIMIT_FSIZE, (FILE_LIMIT, FILE_LIMIT))
         yield server
 
 
@@ -61,7 +64,7 @@ def test_put_replace_and_delete_reach_a_replica(server, replica):
         body, expected = version(seed)
         response = server.http.put("/modules/shared.ffn-1", content=body)
         assert (response.status_code, response.json()["variant"]) == (status, "swiglu")
-        assert_rows_close(answer(server, "shared.ffn-1"), expected)
+        assert_served_close(answer(server, "shared.ffn-1"), expected)
         wait_until(lambda expected=expected: serves(replica, "shared.ffn-1", expected))
     assert server.http.delete("/modules/shared.ffn-1").status_code == 204
     assert serves(server, "shared.ffn-1", None)
@@ -105,7 +108,7 @@ def test_a_failed_write_leaves_the_old_module_and_no_litter(server, folder, quer
     server.http.put("/modules/kept", content=good).raise_for_status()
     stored = (folder / "kept.safetensors").read_bytes()
     assert_refused(server.http.put(f"/modules/kept{query}", content=body()), status, message)
-    assert_rows_close(answer(server, "kept"), expected)
+    assert_served_close(answer(server, "kept"), expected)
     assert (folder / "kept.safetensors").read_bytes() == stored
     assert not list(folder.glob(".*"))
 
@@ -174,13 +177,71 @@ def test_a_put_is_either_done_and_acknowledged_or_late_and_not_done(server):
         status = server.http.put("/modules/hurried", content=body, headers={"x-timeout-ms": str(turn / 4)}).status_code
         current = {200: expected, 504: current}[status]
         time.sleep(0.01)  # for a commit that had been left running
-        assert_rows_close(answer(server, "hurried"), current)
+        assert_served_close(answer(server, "hurried"), current)
 
 
 def test_a_delete_with_an_unknown_option_deletes_nothing(server):
     server.http.put("/modules/spared", content=version(1)[0]).raise_for_status()
     assert_refused(server.http.delete("/modules/spared?dry_run=true"), 422, "'dry_run' is not an option")
     assert server.http.get("/modules/spared").status_code == 200
+
+
+def test_new_weights_with_the_old_size_and_mtime_are_served(server, folder):
+    path = folder / "copied.safetensors"
+    for seed in (10, 11):
+        body, expected = version(seed)
+        path.write_bytes(body)
+        os.utime(path, (1e9, 1e9))
+        wait_until(lambda expected=expected: serves(server, "copied", expected))
+
+
+def test_a_file_is_not_loaded_while_it_is_being_written_and_readiness_waits_for_it(tmp_path):
+    (body, expected), done = version(12, 3000), len(version(12, 3000)[0]) * 5 // 6
+    path = tmp_path / "slow.safetensors"
+    path.write_bytes(body[:done].ljust(len(body), b"\0"))
+
+    def write_the_rest():
+        with path.open("r+b", buffering=0) as file:
+            file.seek(done)
+            for start in range(done, len(body), 4000):
+                file.write(body[start : start + 4000])
+                time.sleep(0.3)
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(write_the_rest)
+        with serving("--store", tmp_path) as server:
+            assert_served_close(answer(server, "slow"), expected)
+
+
+def test_a_put_holds_on_every_worker_at_once(server):
+    with ExitStack() as stack:
+        clients = [stack.enter_context(httpx.Client(base_url=server.url, headers=server.headers)) for _ in range(4)]
+        for seed in range(6):
+            digest = clients[0].put("/modules/everywhere", content=version(seed)[0]).json()["digest"]
+            assert {each.get("/modules/everywhere").json()["digest"] for each in clients} == {digest}
+
+
+def test_clamps_given_with_a_put_are_stored(server, folder):
+    tensors = random_tensors(16, 24)
+    server.http.put(
+        "/modules/clamped?activation=swiglu&limit=0.5&up_offset=1", content=save(tensors)
+    ).raise_for_status()
+    assert_served_close(answer(server, "clamped"), expected_ffn(tensors, "silu", X, limit=0.5, up_offset=1)[0])
+    stored = (folder / "clamped.safetensors").read_bytes()
+    assert_refused(server.http.put("/modules/clamped?limit=7", content=stored), 422, "metadata says '0.5'")
+
+
+def test_the_draft_of_a_killed_upload_goes_at_once_but_not_before(server, folder):
+    body = version(4, 100_000)[0]
+    with socket.create_connection(("127.0.0.1", server.port)) as upload:
+        head = f"PUT /modules/cut HTTP/1.1\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(body)}\r\n\r\n"
+        upload.sendall(head.encode() + body[:-1])
+        draft = wait_until(lambda: next((each for each in folder.glob(".*") if each.stat().st_size), None))
+        server.http.put("/modules/beside", content=version(1)[0]).raise_for_status()
+        assert draft.exists()
+        (uploader,) = (each for each in server.children("server") if str(draft) in str(each.open_files()))
+        uploader.kill()
+        wait_until(lambda: not draft.exists())
 
 
 def test_only_old_drafts_are_swept_away(server, folder):
@@ -206,7 +267,7 @@ def test_a_request_finishes_on_the_weights_that_it_began_with(server):
     for call in calls:
         y = call.result()["y"]
         closest = min((expected for _, expected in versions), key=lambda expected: (y[:3] - expected).norm())
-        assert_rows_close(y, closest.repeat(3000, 1))
+        assert_served_close(y, closest.repeat(3000, 1))
 
 
 def test_an_acknowledged_module_survives_kill_9_and_an_empty_store_is_ready(tmp_path):
@@ -216,7 +277,7 @@ def test_an_acknowledged_module_survives_kill_9_and_an_empty_store_is_ready(tmp_
         first.http.put("/modules/durable", content=body).raise_for_status()
         first.process.kill()
     with serving("--store", tmp_path) as second:
-        assert_rows_close(answer(second, "durable"), expected)
+        assert_served_close(answer(second, "durable"), expected)
 
 
 def test_the_key_guards_all_but_health_metrics_and_pages(server):

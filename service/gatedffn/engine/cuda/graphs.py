@@ -12,17 +12,17 @@ from collections.abc import Callable
 from functools import partial
 from itertools import product
 
+import numpy as np
 import torch
 
-from gatedffn.codecs import DType
-from gatedffn.engine.accuracy import REQUEST_DTYPES, Probe, summary
-from gatedffn.engine.cuda.batches import BUCKETS
-from gatedffn.engine.cuda.runner import GraphTable, StagedRunner
+from gatedffn.codecs import raw
+from gatedffn.engine.accuracy import Reference, summary
+from gatedffn.engine.cuda.runner import BUCKETS, GraphTable, StagedRunner
 from gatedffn.engine.cuda.staging import Ring, Slot
 
 log = logging.getLogger(__name__)
 
-MOST_GRAPHS = 4096  # bounds the driver's memory and the time to load; later modules are launched kernel by kernel
+MOST_GRAPHS = 16384  # bounds the driver's memory and the time to load
 
 
 class Graphs:
@@ -31,38 +31,42 @@ class Graphs:
         self._most = most
         self._recorders = {slot: _Recorder(ring.device) for slot in ring.slots}
         self._tables: list[tuple[weakref.ref[StagedRunner], GraphTable]] = []
+        self._has_warned = False
 
-    def add(self, runner: StagedRunner, probe: Probe) -> str | None:
-        """Gives the runner each graph that is right on the probe. The answer says why some are missing, if they are."""
+    def add(self, runner: StagedRunner, reference: Reference) -> str | None:
+        """Gives the runner each graph that agrees with the reference. Returns why one failed, if one did."""
         ring = self.ring
-        wanted = [key for key in product(REQUEST_DTYPES, BUCKETS) if key[1] <= ring.most_rows(key[0], runner.widths)]
+        buckets = [rows for rows in BUCKETS if rows <= ring.most_rows(runner.row_bytes)]
         with ring.take_all():
             self._tables = [(owner, table) for owner, table in self._tables if owner()]
-            if sum(len(table) for _, table in self._tables) + len(wanted) * len(ring.slots) > self._most:
+            if sum(len(table) for _, table in self._tables) + len(buckets) * len(ring.slots) > self._most:
+                if not self._has_warned:
+                    log.warning("%s has %d CUDA graphs, so further modules go without", ring.device, self._most)
+                self._has_warned = True
                 return None
             self._tables.append((weakref.ref(runner), runner.graphs))
         failure = None
-        for (dtype, rows), slot in product(reversed(wanted), ring.slots):  # the largest first: the rest fit its memory
+        for rows, slot in product(reversed(buckets), ring.slots):  # the largest first: the rest fit its memory
             with ring.take_all():
                 try:
-                    runner.graphs[slot, dtype, rows] = self._capture(runner, slot, dtype, rows, probe)
+                    runner.graphs[slot, rows] = self._capture(runner, slot, rows, reference)
                 except Exception as error:
                     if not failure:  # a spoilt capture's own error does not name the cause, but its traceback does
-                        log.warning("the graph for %d rows of %s failed", rows, dtype, exc_info=True)
+                        log.warning("the graph for %d rows of %s failed", rows, runner.inputs[0][0], exc_info=True)
                         failure = f"a CUDA graph failed: {summary(error)}"
         return failure
 
-    def _capture(self, runner: StagedRunner, slot: Slot, dtype: DType, rows: int, probe: Probe) -> torch.cuda.CUDAGraph:
-        x, y = slot.arrays(dtype, rows, runner.widths)
-        trip = partial(slot.enqueue, runner.kernel, x, y)
-        x[:] = 0
+    def _capture(self, runner: StagedRunner, slot: Slot, rows: int, reference: Reference) -> torch.cuda.CUDAGraph:
+        buffers, (dtype, width) = slot.buffers(rows, runner.row_bytes), runner.outputs[0]
+        trip = partial(runner.enqueue, rows, buffers)
+        runner.fill(buffers, [[] for _ in runner.inputs])  # other rows than the replay's, or a stale value would pass
         with slot.running():
             trip()  # loads the kernels and makes cuBLAS's handle for this thread, which a capture may not do
         graph = self._recorders[slot].record(trip)
-        x[:] = probe.rows(dtype, rows)
+        runner.fill(buffers, [[raw(each)] for each in reference.inputs(dtype, rows)])
         with slot.running():
             graph.replay()
-        probe.verify(y)
+        reference.verify(np.ndarray((rows, width), dtype, buffers[-1]))
         return graph
 
 

@@ -1,44 +1,63 @@
-"""One module's batches through the staging ring."""
+"""Batches through the staging ring."""
+
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from gatedffn.codecs import Array, DType
-from gatedffn.engine.cuda.batches import bucket_for, fill, split
 from gatedffn.engine.cuda.staging import Ring, Slot
-from gatedffn_kernels.backends import Kernel
+from gatedffn.engine.runner import Parts, Runner, gather, scatter
+from gatedffn.jobs import SLOT, Signature
+from gatedffn_kernels.arrays import to_tensor
 from gatedffn_kernels.spec import Spec
 
-GraphTable = dict[tuple[Slot, DType, int], torch.cuda.CUDAGraph]  # by slot, dtype and bucket
+# A batch of up to this many rows is padded to the next of them and replayed as a graph. Above the last, a launch
+# costs little beside the copies.
+BUCKETS = (4, 16, 64, 128, 256)
+
+GraphTable = dict[tuple[Slot, int], torch.cuda.CUDAGraph]  # by slot and bucket
 
 
-class StagedRunner:
+class StagedRunner(Runner):
     """A batch replays its bucket's graph if there is one, and is launched kernel by kernel if not."""
 
-    def __init__(self, ring: Ring, kernel: Kernel, spec: Spec) -> None:
-        self.ring = ring
+    def __init__(
+        self, spec: Spec, signature: Signature, max_rows: int, ring: Ring, kernel: Callable[..., Sequence[Tensor]]
+    ) -> None:
+        super().__init__(spec, signature, max_rows)
+        self.max_rows = min(max_rows, ring.most_rows(self.row_bytes))
         self.kernel = kernel
-        self.widths = (spec.d_model, spec.d_out)
         self.graphs: GraphTable = {}
-        self._d_ff = spec.d_ff
-        torch.cuda.current_stream(ring.device).synchronize()  # the weights were packed there, and slots do not wait
+        self._ring = ring
 
-    def __call__(self, parts: list[Array], hidden: bool) -> tuple[Array, ...]:
-        dtype, widths = parts[0].dtype, (*self.widths, self._d_ff) if hidden else self.widths
-        outputs = tuple(np.empty((sum(map(len, parts)), width), dtype) for width in widths[1:])
-        start = 0
-        for batch in split(parts, self.ring.most_rows(dtype, widths)):
-            rows = sum(map(len, batch))
-            with self.ring.take() as slot:
-                graph = None if hidden else self.graphs.get((slot, dtype, bucket_for(rows)))
-                x, *staged = slot.arrays(dtype, bucket_for(rows) if graph else rows, widths)
-                fill(x, batch)
-                with slot.running():
-                    if graph:
-                        graph.replay()
-                    else:
-                        slot.enqueue(self.kernel, x, *staged)
-                for output, answer in zip(outputs, staged, strict=True):
-                    output[start : start + rows] = answer[:rows]
-            start += rows
-        return outputs
+    def __call__(self, rows: int, parts: Sequence[Parts], threads: int | None = None) -> None:
+        bucket, inputs = next((each for each in BUCKETS if each >= rows), rows), len(self.inputs)
+        with self._ring.take() as slot:
+            graph = self.graphs.get((slot, bucket))
+            buffers = slot.buffers(bucket if graph else rows, self.row_bytes)
+            self.fill(buffers, parts[:inputs])
+            with slot.running():
+                if graph:
+                    graph.replay()
+                else:
+                    self.enqueue(rows, buffers)
+            for buffer, each in zip(buffers[inputs:], parts[inputs:], strict=True):
+                scatter(buffer, each)
+
+    def fill(self, buffers: Sequence[memoryview], inputs: Sequence[Parts]) -> None:
+        """The rows that are left over become zeros that go to no expert, so a kernel never sees an earlier request."""
+        for (dtype, _), buffer, parts in zip(self.inputs, buffers, inputs, strict=False):
+            end = gather(parts, buffer)
+            buffer[end:] = (b"\xff" if dtype == SLOT else b"\0") * (len(buffer) - end)
+
+    def enqueue(self, rows: int, buffers: Sequence[memoryview]) -> None:
+        """Copies in, computes and copies out, on the current stream and without waiting."""
+        columns = zip(self.inputs + self.outputs, buffers, strict=True)
+        pinned = [to_tensor(np.ndarray((rows, width), dtype, buffer)) for (dtype, width), buffer in columns]
+        inputs = [
+            torch.empty(each.shape, dtype=each.dtype, device=self._ring.device).copy_(each, non_blocking=True)
+            for each in pinned[: len(self.inputs)]
+        ]
+        for output, result in zip(pinned[len(inputs) :], self.kernel(*inputs), strict=True):
+            output.copy_(result, non_blocking=True)

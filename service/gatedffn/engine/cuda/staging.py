@@ -1,7 +1,7 @@
 """Slots of pinned memory, each with a stream of its own.
 
-A batch holds one slot from the moment its rows are written until its answer has been read. Its copy in, its kernels and
-its copy out are in order on that slot's stream, so they need no events, and they overlap those of the other slots.
+A batch holds one slot from the moment its rows are written until its outputs have been read. Its copy in, its kernels
+and its copy out are in order on that slot's stream, so they need no events, and they overlap those of the other slots.
 """
 
 import threading
@@ -9,17 +9,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from queue import SimpleQueue
 
-import numpy as np
 import torch
 
-from gatedffn.codecs import FLOAT32, Array, DType
-from gatedffn_kernels.arrays import to_tensor
-from gatedffn_kernels.backends import Kernel
-from gatedffn_kernels.spec import Spec
-
-SLOT_BYTES = 64 << 20  # for a batch's rows and its answer together
+SLOT_BYTES = 64 << 20  # for a batch's inputs and outputs together
 ALIGNMENT = 256
-MOST_ARRAYS = 3  # x, y and hidden
 
 
 class Slot:
@@ -28,22 +21,15 @@ class Slot:
         self.stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._default_stream = torch.cuda.default_stream(device)
         with torch.cuda.device(device):
-            self._memory = torch.empty(nbytes, dtype=torch.uint8, pin_memory=True).numpy()
+            self._memory = torch.empty(nbytes, dtype=torch.uint8, pin_memory=True).numpy().data
 
-    def arrays(self, dtype: DType, rows: int, widths: Sequence[int]) -> list[Array]:
-        """An array [rows, width] for each width. The same arguments give the same addresses, which graphs rely on."""
-        arrays, offset = [], 0
-        for width in widths:
-            arrays.append(np.ndarray((rows, width), dtype, self._memory, offset))
-            offset += arrays[-1].nbytes + -arrays[-1].nbytes % ALIGNMENT
-        return arrays
-
-    def enqueue(self, kernel: Kernel, x: Array, *outputs: Array) -> None:
-        """Copy in, compute and copy out, on the current stream and without waiting. All are from `arrays`."""
-        pinned = to_tensor(x)
-        on_device = torch.empty(pinned.shape, dtype=pinned.dtype, device=self.device).copy_(pinned, non_blocking=True)
-        for output, result in zip(outputs, kernel(on_device, len(outputs) > 1), strict=True):
-            to_tensor(output).copy_(result, non_blocking=True)
+    def buffers(self, rows: int, row_bytes: Sequence[int]) -> list[memoryview]:
+        """One for each tensor. The same arguments give the same addresses, which graphs rely on."""
+        buffers, offset = [], 0
+        for size in row_bytes:
+            buffers.append(self._memory[offset : offset + rows * size])
+            offset += rows * size + -rows * size % ALIGNMENT
+        return buffers
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -63,17 +49,18 @@ class Ring:
     def __init__(self, device: torch.device, slots: int, slot_bytes: int = SLOT_BYTES) -> None:
         self.device = device
         self.slots = [Slot(device, slot_bytes) for _ in range(slots)]
-        self._room = slot_bytes - MOST_ARRAYS * ALIGNMENT
-        self._turnstile = threading.Lock()  # keeps busy lanes from overtaking `take_all` for ever
+        self._slot_bytes = slot_bytes
+        self._turnstile = threading.Lock()  # keeps busy engine threads from overtaking `take_all` for ever
         self._free: SimpleQueue[Slot] = SimpleQueue()
         for slot in self.slots:
             self._free.put(slot)
 
-    def most_rows(self, dtype: DType, widths: Sequence[int]) -> int:
-        return self._room // (sum(widths) * dtype.itemsize)
+    def most_rows(self, row_bytes: Sequence[int]) -> int:
+        return (self._slot_bytes - len(row_bytes) * ALIGNMENT) // sum(row_bytes)
 
-    def holds_a_row(self, spec: Spec) -> bool:
-        return self.most_rows(FLOAT32, (spec.d_model, spec.d_out, spec.d_ff)) > 0
+    def wait_for_weights(self) -> None:
+        """They are packed on the loading thread's stream, which the slots' streams do not wait for."""
+        torch.cuda.current_stream(self.device).synchronize()
 
     @contextmanager
     def take(self) -> Iterator[Slot]:

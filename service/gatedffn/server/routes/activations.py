@@ -1,45 +1,38 @@
 """`GET /activations` and `POST /activations/{name}`"""
 
-from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Path
-from torch import Tensor
+from fastapi import Path
 
 from gatedffn.codecs import Array
-from gatedffn.engine.batcher import Job
 from gatedffn.errors import InvalidError
-from gatedffn.server.exchange import Answer, Exchange
-from gatedffn.server.openapi import READ_ERRORS, ReadyService, refusals, takes, tensor_route
-from gatedffn.server.rows import answer_bytes
+from gatedffn.server.exchange import Exchange, RawResponse
+from gatedffn.server.openapi import READ_ERRORS, error_responses, takes, tensor_route
+from gatedffn.server.routing import new_router
 from gatedffn.server.schemas import (
-    ActivationAnswer,
     ActivationInfo,
     ActivationList,
     ActivationOptions,
     ActivationRequest,
+    ActivationResponse,
 )
+from gatedffn.server.tasks import compute_task
 from gatedffn.server.tensors import Call, Fields, read_call
-from gatedffn_kernels import ACTIVATIONS, activate, elementwise, gradients, softmax
-from gatedffn_kernels.activations import find_variant, normalise
-from gatedffn_kernels.arrays import to_array, to_tensor
-from gatedffn_kernels.backends import BackendName
+from gatedffn_kernels.activations import ACTIVATIONS, SOFTMAX_FORMULA, find_variant, normalise
 
-router = APIRouter(tags=["Activations"])
+router = new_router("Activations")
 
 FIELDS = Fields(ActivationOptions, ("x", "gate", "up", "grad"))
-INLINE_ELEMENTS = 1 << 15
+SOFTMAX_BYTES = 40  # for each number along the axis, which no step can cut: its copies in float64
 EXAMPLES = {
     "plain": {"x": [-2, 0, 2]},
     "with_its_derivative": {"x": [-2, 0, 2], "derivative": True},
     "gated": {"gate": [1], "up": [2]},
 }
 
-Evaluate = Callable[..., dict[str, Tensor]]
 
-
-@router.get("/activations", summary="List the activations", responses=refusals(*READ_ERRORS))
-async def list_activations(_: ReadyService) -> ActivationList:
+@router.get("/activations", summary="List the activations", responses=error_responses(*READ_ERRORS))
+async def list_activations() -> ActivationList:
     listed = [
         ActivationInfo(
             name=each.name,
@@ -52,56 +45,42 @@ async def list_activations(_: ReadyService) -> ActivationList:
         for each in ACTIVATIONS
     ]
     last = ActivationInfo(
-        name="softmax", formula=softmax.FORMULA, parameters={"axis": -1}, gated_name=None, aliases=[], elementwise=False
+        name="softmax", formula=SOFTMAX_FORMULA, parameters={"axis": -1}, gated_name=None, aliases=[], elementwise=False
     )
     return ActivationList(activations=[*listed, last])
 
 
-@router.post("/activations/{name}", summary="Evaluate an activation", **tensor_route(ActivationAnswer))
+@router.post("/activations/{name}", summary="Evaluate an activation", **tensor_route(ActivationResponse))
 async def run_activation(
     exchange: Annotated[Exchange, takes(ActivationOptions, ActivationRequest, **EXAMPLES)],
     name: Annotated[
         str, Path(description="An activation or a gated name.", openapi_examples={"silu": {"value": "silu"}})
     ],
-) -> Answer:
+) -> RawResponse:
     """y = f(x), or y = f(gate) ⊙ up."""
-    is_softmax = normalise(name) == "softmax"
-    learns = not is_softmax and find_variant(name)[0].parameter is not None
+    name = normalise(name)
+    activation = None if name == "softmax" else find_variant(name)[0]
     call = await read_call(exchange, FIELDS)
-    engine, derivative = exchange.service.engine, call.options.derivative
-    parameters = {key: to_tensor(value) for key, value in call.take_parameters().items()}
-    arrays = _take_operands(call)
-    x = arrays["x"]
-    answers = 1 + derivative * (1 + ("up" in arrays))
-    working = _working_bytes(list(arrays.values()), is_softmax, in_float64=derivative and (is_softmax or learns))
-    exchange.hold(working + answer_bytes(answers * x.size, x.dtype, call.is_binary))
+    options, parameters = call.options.clamps(), call.take_parameters()
+    operands = _take_operands(call)
+    shape, working_bytes = operands["x"].shape, 0
+    outputs = {"y": shape}
+    if call.options.derivative:
+        outputs |= dict.fromkeys(("dgate", "dup") if "up" in operands else ("dx",), shape)
 
-    tensors = {key: to_tensor(array) for key, array in arrays.items()}
-    if is_softmax:
-        evaluate = _plan_softmax(call.options, tensors, parameters, engine.backend)
-    else:
-        evaluate = _plan_elementwise(name, call.options, tensors, parameters, engine.backend)
+    if activation is None:
+        options = _softmax_options(call.options, operands, [*parameters, *options])
+        working_bytes = SOFTMAX_BYTES * shape[options["axis"]] if operands["x"].size else 0
+    elif call.options.axis is not None:
+        raise InvalidError(f"axis came, but {name} is elementwise; only softmax takes one")
+    elif call.options.derivative and (learned := activation.parameter) and learned.learned:
+        outputs[f"d{learned.name}"] = parameters[learned.name].shape if learned.name in parameters else ()
 
-    def run() -> dict[str, Array]:
-        outputs = evaluate(**{key: tensor.to(engine.device) for key, tensor in tensors.items()})
-        return {key: to_array(tensor.contiguous()) for key, tensor in outputs.items()}
-
-    is_quick = engine.backend == "cpu" and x.size <= INLINE_ELEMENTS
-    (found,) = await exchange.compute(Job.whole(lambda: engine.guard(run), is_quick))
-    return await call.answer(found)
-
-
-def _working_bytes(operands: list[Array], is_softmax: bool, in_float64: bool) -> int:
-    """The operands, and the wider copies of them that computing may make."""
-    if in_float64:
-        copies = 8 * (2 + len(operands))
-    elif is_softmax:
-        copies = 8 * 2
-    elif len({each.dtype for each in operands}) > 1:
-        copies = max(4, *(each.itemsize for each in operands)) * (1 + len(operands))
-    else:
-        copies = 0
-    return sum(each.nbytes for each in operands) + copies * operands[0].size
+    inputs, is_binary = operands | parameters, call.is_binary
+    found = await compute_task(
+        exchange, name, options, inputs, outputs, is_binary=is_binary, working_bytes=working_bytes
+    )
+    return await call.respond(found)
 
 
 def _take_operands(call: Call[ActivationOptions]) -> dict[str, Array]:
@@ -115,38 +94,12 @@ def _take_operands(call: Call[ActivationOptions]) -> dict[str, Array]:
     return {"x": call.take(first, call.dtype_of(first)), **call.take_rest()}
 
 
-def _plan_elementwise(
-    name: str,
-    options: ActivationOptions,
-    tensors: dict[str, Tensor],
-    parameters: dict[str, Tensor],
-    backend: BackendName,
-) -> Evaluate:
-    if options.axis is not None:
-        raise InvalidError(f"axis came, but {name} is elementwise; only softmax takes one")
-    elementwise.check(name, **tensors, **parameters)
-
-    def evaluate(x: Tensor, up: Tensor | None = None, grad: Tensor | None = None) -> dict[str, Tensor]:
-        y = activate(name, x, up, backend=backend, **parameters)
-        return (
-            {"y": y, **gradients(name, x, up, grad, backend=backend, **parameters)} if options.derivative else {"y": y}
-        )
-
-    return evaluate
-
-
-def _plan_softmax(
-    options: ActivationOptions, tensors: dict[str, Tensor], parameters: dict[str, Tensor], backend: BackendName
-) -> Evaluate:
-    if unwanted := [*parameters, *(["gate and up"] if "up" in tensors else [])]:
+def _softmax_options(options: ActivationOptions, operands: dict[str, Array], others: list[str]) -> dict[str, Any]:
+    if unwanted := [*others, *(["gate and up"] if "up" in operands else [])]:
         raise InvalidError(f"{' and '.join(unwanted)} came, but softmax takes x and axis")
-    if options.derivative and "grad" not in tensors:
+    if options.derivative and "grad" not in operands:
         raise InvalidError("grad is missing: with all ones, softmax's gradient is zero everywhere")
-    axis = -1 if options.axis is None else options.axis
-    softmax.check(axis=axis, **tensors)
-
-    def evaluate(x: Tensor, grad: Tensor | None = None) -> dict[str, Tensor]:
-        y = softmax.softmax(x, axis, backend=backend)
-        return {"y": y} if grad is None else {"y": y, "dx": softmax.softmax_dx(x, grad, axis, backend=backend)}
-
-    return evaluate
+    axis, axes = -1 if options.axis is None else options.axis, operands["x"].ndim
+    if not -axes <= axis < axes:
+        raise InvalidError(f"axis is {axis}, but x has {axes} axes")
+    return {"axis": axis}

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
-from fastapi.responses import HTMLResponse
+from fastapi.responses import RedirectResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.types import Scope
 
@@ -36,7 +36,9 @@ async def explorer(request: Request) -> Response:
 
 
 @router.get("/docs")
-async def reference() -> HTMLResponse:
+async def reference(request: Request) -> Response:
+    if request.scope.get("raw_path", b"").endswith(b"/"):  # its links are relative
+        return RedirectResponse("../docs")
     return get_swagger_ui_html(
         openapi_url="openapi.json",
         title="gatedffn API",
