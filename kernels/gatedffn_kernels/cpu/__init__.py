@@ -1,13 +1,15 @@
 """The fused CPU back end: loops in numba around explicit LLVM vectors, on torch's OpenMP threads.
 
 ffn          the kernels that callers hold, dense and mixture
-forward      the loops over rows, experts and panels, and the epilogue; start here
+forward      the loop over chunks of rows, dense or mixture; start here
+stages       the tasks of one chunk, and the epilogue
 plan         the routines and scratch memory for one set of weights
 matmul       the loops over one panel's blocks and tiles
 microkernel  one tile of a matrix product, in registers
 codes        how each weight format is decoded
 packing      how weights are laid out
 transpose    the inner loops of packing
+routing      a mixture's pairs of a row and an expert
 rows         rows in the form that the microkernel takes
 pointwise    activations and derivatives alone
 rowwise      softmax and its gradient

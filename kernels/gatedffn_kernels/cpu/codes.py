@@ -6,7 +6,6 @@ To add a format, write its `Code` and give it a row in CODES. The loops are the 
 
 from collections.abc import Callable, Iterator
 from enum import IntEnum
-from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -26,12 +25,13 @@ from gatedffn_kernels.cpu.instructions import (
     reserve,
     shuffle,
 )
-from gatedffn_kernels.cpu.machine import BFLOAT16_DOT, INTEGER_BYTES, LANES, PANEL
+from gatedffn_kernels.cpu.machine import BFLOAT16_DOT, INTEGER_BYTES, LANES, PANEL, TILE_ROWS
 from gatedffn_kernels.formats import FP4_VALUES, INT4_ZERO
 
 REGISTER, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 SHORTS, BYTES = ir.VectorType(I16, 2 * LANES), ir.VectorType(I8, 4 * LANES)
 
+FLOAT_STEP, QUANTIZED_STEP = 2, 16  # inputs in one turn of the innermost loop; depths and groups are multiples
 E4M3_UNIT = 256.0  # from float16's exponent bias to e4m3's
 
 
@@ -55,6 +55,8 @@ class Code:
     shift: ClassVar[int] = 0  # how much less a decoded integer is than its stored code, and so than its zero point
     fast_method: ClassVar[Method] = Method.FMA  # for bfloat16 rows
     is_float: ClassVar[bool] = False  # it has no scales, and is as quick to read as its expanded form
+    tile_rows: ClassVar[int] = TILE_ROWS  # the most that leave enough registers for decoding
+    direct_rows: ClassVar[tuple[int, int]] = 8, 6  # with more rows, expanding a block pays: for FMA, and for pairs
 
     def __init__(self, builder: ir.IRBuilder) -> None:
         self.builder = builder
@@ -65,6 +67,9 @@ class Code:
         codes = self.builder.bitcast(words, ir.VectorType(ir.IntType(self.bits), count * LANES))
         order = (lane * count + k for k in range(count) for lane in range(LANES))
         return self.builder.bitcast(shuffle(self.builder, codes, codes, order), WORDS)
+
+    def begin(self, codes: ir.Value) -> None:
+        """Before the loop over a panel's codes. The loop then asks for each register of one step, in order."""
 
     def floats(self, at: ir.Value, zero: ir.Value | None) -> Iterator[ir.Value]:
         """A REGISTER for each input, exactly."""
@@ -121,21 +126,34 @@ class BFloat16(Pairs):
 
 
 class Fp8(Code):
+    """A few bit operations make float16 of it, and the CPU converts that.
+
+    The conversion is twice as fast from memory as from a register, but only once the store has landed. So the float16
+    goes through the stack, one step ahead of its use.
+    """
+
     bits, unit, fast_method = 8, E4M3_UNIT, BFLOAT16_METHOD
+    tile_rows, direct_rows = 5, (18, 10)
+    STEP_BYTES = QUANTIZED_STEP * PANEL
+
+    def begin(self, codes: ir.Value) -> None:
+        self._halves = opaque(self.builder, reserve(self.builder, 2 * self.STEP_BYTES))
+        self._starts = iter(range(0, self.STEP_BYTES, 4 * LANES))
+        for start in range(0, self.STEP_BYTES, 4 * LANES):
+            self._stage(offset(self.builder, codes, start), start)
 
     def floats(self, at: ir.Value, zero: ir.Value | None) -> Iterator[ir.Value]:
-        """By way of the stack, since converting float16 from memory is twice as fast as from a register."""
-        builder, (written, read) = self.builder, self._slot
-        for codes in self._runs(at, 2 * LANES):
-            builder.store(_e4m3_as_float16(builder, codes), written)
-            halves = [builder.load(offset(builder, read, k, 2 * LANES), typ=ir.VectorType(I16, LANES)) for k in (0, 1)]
-            yield from [widened(builder, each, FLOAT16) for each in halves]
+        builder, start = self.builder, next(self._starts)
+        for k in range(4):
+            halves = builder.load(offset(builder, self._halves, start + k * LANES, 2), typ=ir.VectorType(I16, LANES))
+            if k == 3:
+                self._stage(offset(builder, at, self.STEP_BYTES), start)
+            yield widened(builder, halves, FLOAT16)
 
-    @cached_property
-    def _slot(self) -> tuple[ir.Value, ir.Value]:
-        slot = reserve(self.builder, 4 * LANES)
-        with self.builder.goto_entry_block():
-            return slot, opaque(self.builder, slot)
+    def _stage(self, at: ir.Value, start: int) -> None:
+        for index, codes in enumerate(self._runs(at, 2 * LANES)):
+            place = offset(self.builder, self._halves, start + 2 * LANES * index, 2)
+            self.builder.store(_e4m3_as_float16(self.builder, codes), place)
 
 
 class Integers(Code):
@@ -161,7 +179,7 @@ class Integers(Code):
 
 
 class Int8(Integers):
-    bits = 8
+    bits, direct_rows = 8, (36, 6)
 
     def integers(self, at: ir.Value, kind: ir.VectorType) -> Iterator[ir.Value]:
         by_column = [k * LANES + lane for lane in range(LANES) for k in range(kind.count // LANES)]
@@ -172,7 +190,7 @@ class Int8(Integers):
 class Nibbles(Integers):
     """The even inputs lie in the low half of a word and the odd ones in the high, so that one shift finds a pair."""
 
-    bits = 4
+    bits, tile_rows = 4, 4
 
     def arrange(self, words: ir.Value) -> ir.Value:
         builder = self.builder

@@ -9,6 +9,7 @@ from types import FunctionType
 from typing import Any, TypeVar, cast, get_type_hints
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import extending
 from numba.core import cgutils
@@ -38,9 +39,11 @@ def record_type(record: type[Any]) -> Any:
     return numba.types.BaseTuple.from_types(fields, record)
 
 
-def flatten(record: tuple[Any, ...]) -> list[int]:
-    """Its integers, as `reader` finds them in memory."""
-    return [value for each in record for value in (flatten(each) if isinstance(each, tuple) else (each,))]
+@cache
+def record_dtype(record: type[Any]) -> np.dtype[Any]:
+    """NumPy's dtype for such a record, as `reader` finds it in memory."""
+    fields = get_type_hints(record).items()
+    return np.dtype([(name, np.int64 if each is int else record_dtype(each)) for name, each in fields])
 
 
 def reader(record: type[Any]) -> Callable[[int], Any]:
@@ -53,6 +56,16 @@ def reader(record: type[Any]) -> Callable[[int], Any]:
     return intrinsic(lambda typer, address: (kind(numba.int64), emit))
 
 
+@intrinsic
+def on_stack(typer: Any, record: Any) -> tuple[Any, Any]:
+    """The address of a copy of a record, for a `reader`."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> ir.Value:
+        return builder.ptrtoint(cgutils.alloca_once_value(builder, arguments[0]), I64)
+
+    return numba.int64(record), emit
+
+
 def routine(module: ir.Module, pointers: int, integers: int) -> tuple[ir.IRBuilder, list[ir.Value], list[ir.Value]]:
     """Starts a function for `invoke` to call. Gives its builder and its two kinds of argument."""
     kind = ir.FunctionType(ir.VoidType(), [I64] * (pointers + integers))
@@ -62,7 +75,7 @@ def routine(module: ir.Module, pointers: int, integers: int) -> tuple[ir.IRBuild
     return builder, [builder.inttoptr(each, POINTER) for each in function.args[:pointers]], function.args[pointers:]
 
 
-def compile_routines(name: str, definers: Sequence[Callable[[ir.Module], ir.Function]]) -> tuple[int, ...]:
+def emit_routines(name: str, definers: Sequence[Callable[[ir.Module], ir.Function]]) -> tuple[int, ...]:
     """The addresses of the routines that `definers` emit. `name` must tell them from all others, in the cache.
 
     Calling them by address lets the loops be compiled once, and a weight format only when it is served.
@@ -94,19 +107,30 @@ def invoke(typer: Any, *kinds: Any) -> tuple[Any, Any]:
 
 
 def compile_entry(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
-    """`function` for these numba types alone, called with no dispatch, so that no call can compile anything.
+    """`function` for these numba types alone, called with no dispatch, so that no call can compile anything."""
+    return cast(Callable[..., Any], _compile(function, arguments, OPTIONS).entry_point)
 
-    numba checks a cached function against its own file only, and processes that add different entries to one index can
-    mix them up. So the name carries a digest of all that the code depends on, and each index holds one entry.
+
+def compile_routine(function: Callable[..., None]) -> int:
+    """The address of a function of integers, for `invoke`. numba is far slower to inline a large one."""
+    options = OPTIONS | {"no_cfunc_wrapper": False}
+    result = _compile(function, (numba.int64,) * function.__code__.co_argcount, options)
+    return cast(int, result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name))
+
+
+def _compile(function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """numba checks a cached function against its own file only, and processes that add different entries to one index
+    can mix them up. So the name carries a digest of all that the code depends on, and each index holds one entry.
     """
     named = FunctionType(function.__code__, function.__globals__)
     named.__qualname__ = f"{function.__name__}_{_digest()}"
-    dispatcher = numba.njit(named, **OPTIONS)
+    dispatcher = numba.njit(named, **options)
     with suppress(RuntimeError):  # no folder is writable, so each process compiles for itself
         dispatcher.enable_caching()
     with suppress(OSError):  # the cache's disk is full; the next line then finds the code in memory
         dispatcher.compile(arguments)
-    return cast(Callable[..., Any], dispatcher.compile(arguments))
+    dispatcher.compile(arguments)
+    return dispatcher.overloads[arguments]
 
 
 @cache

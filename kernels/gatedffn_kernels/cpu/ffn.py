@@ -12,30 +12,26 @@ from torch import Tensor
 
 from gatedffn_kernels import arrays
 from gatedffn_kernels.arrays import Array, to_array, to_tensor
-from gatedffn_kernels.cpu import forward
-from gatedffn_kernels.cpu.codes import CODES
+from gatedffn_kernels.cpu import forward, routing
+from gatedffn_kernels.cpu.codes import QUANTIZED_STEP
 from gatedffn_kernels.cpu.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from gatedffn_kernels.cpu.forward import CHUNK_ROWS
 from gatedffn_kernels.cpu.machine import LINE
-from gatedffn_kernels.cpu.microkernel import QUANTIZED_STEP
-from gatedffn_kernels.cpu.packing import group_of
+from gatedffn_kernels.cpu.packing import format_of, group_of
 from gatedffn_kernels.cpu.plan import PackedWeights
+from gatedffn_kernels.cpu.routing import Pairs, sort_pairs
+from gatedffn_kernels.cpu.stages import CHUNK_ROWS
 from gatedffn_kernels.errors import InputError
 from gatedffn_kernels.weights import Weights
 
 INPUT_DTYPES = {np.dtype(np.float32): FLOAT32, np.dtype(np.float16): FLOAT16, arrays.BFLOAT16: BFLOAT16}
 NO_HIDDEN = np.empty((0, 0), np.uint8)
 
-# The count of pairs; a dense call's expert; and a mixture's addresses of rows, slots and weights by pair, and of its
-# float32 y, which starts as zeros.
-Routes = tuple[int, int, int, int, int, int]
-
 
 def unsupported(weights: Weights) -> str | None:
+    if weights.has_float64:
+        return "it has no kernel for float64"
     for each in weights.projections:
-        if each.format not in CODES:
-            return f"it has no kernel for {each.format}"
-        if each.groups and group_of(each) % QUANTIZED_STEP:
+        if each.groups and group_of(each, format_of(each)) % QUANTIZED_STEP:
             return f"its groups are multiples of {QUANTIZED_STEP} inputs, and these have {each.groups.size}"
     return None
 
@@ -58,12 +54,12 @@ class FFN:
     def run(self, x: Array, hidden: bool, threads: int | None = None) -> tuple[Array, ...]:
         """Contiguous x [rows ≥ 1, d_model] → (y,) or (y, hidden) in x's dtype."""
         dtype, rows = self._check(x), len(x)
-        y, routes = np.empty((rows, self.spec.d_out), x.dtype), (rows, self._slot, 0, 0, 0, 0)
+        y, pairs = np.empty((rows, self.spec.d_out), x.dtype), (rows, 0, 0, 0)
         if not hidden:
-            self._launch(routes, dtype, x, y, NO_HIDDEN, threads)
+            self._launch(pairs, dtype, x, y, NO_HIDDEN, threads)
             return (y,)
         h = np.empty((rows, self.spec.d_ff), x.dtype)
-        self._launch(routes, dtype, x, y, h.view(np.uint8), threads)
+        self._launch(pairs, dtype, x, y, h.view(np.uint8), threads)
         return y, h
 
     def _check(self, x: Array) -> int:
@@ -74,11 +70,12 @@ class FFN:
             )
         return dtype
 
-    def _launch(self, routes: Routes, dtype: int, x: Array, y: Array, hidden: Array, threads: int | None) -> None:
+    def _launch(self, pairs: Pairs, dtype: int, x: Array, y: Array, hidden: Array, threads: int | None) -> None:
         plan, stride = self._weights.plans[dtype]
-        scratch = np.empty((1, min(routes[0], CHUNK_ROWS) * stride + LINE), np.uint8)
+        total = 4 * y.size if pairs[1] else 0  # a mixture's y in float32
+        scratch = np.empty((1, LINE + min(pairs[0], CHUNK_ROWS) * stride + total), np.uint8)
         team = threads or torch.get_num_threads()
-        self._forward(plan, routes, x.view(np.uint8), y.view(np.uint8), hidden, scratch, dtype, team)
+        self._forward(plan, self._slot, pairs, x.view(np.uint8), y.view(np.uint8), hidden, scratch, dtype, team)
 
 
 class Experts:
@@ -87,6 +84,7 @@ class Experts:
     def __init__(self, weights: Weights) -> None:
         self._first, self._held = FFN(weights), len(weights.expert_ids)
         self.spec, self.nbytes = weights.spec, self._first.nbytes
+        routing.compiled()
 
     def __call__(self, x: Tensor, slots: Tensor, expert_weights: Tensor) -> Tensor:
         return to_tensor(self.run(to_array(x), to_array(slots), to_array(expert_weights)))
@@ -101,21 +99,9 @@ class Experts:
             raise InputError(
                 f"slots and expert_weights are {slots.dtype} and {expert_weights.dtype}, not int32 and float32"
             )
-        pair_slots = slots.flatten()  # a copy, so the caller's memory cannot change it once it is checked
-        order = pair_slots.argsort(kind="stable")
-        pair_slots = pair_slots[order]
-        if len(order) and (pair_slots[0] < -1 or pair_slots[-1] >= self._held):
-            raise InputError(
-                f"the slots run from {pair_slots[0]} to {pair_slots[-1]}, but must be −1 to {self._held - 1}"
-            )
-        skipped = pair_slots.searchsorted(0)
-        order = order[skipped:]
-        by_pair = order // slots.shape[1], pair_slots[skipped:], expert_weights.take(order)
-
-        total = np.zeros((len(x), self.spec.d_out), np.float32)
-        y = total if dtype == FLOAT32 else np.empty(total.shape, x.dtype)
-        rows, sorted_slots, weights, sums = (each.ctypes.data for each in (*by_pair, total))
-        self._first._launch((len(order), 0, rows, sorted_slots, weights, sums), dtype, x, y, NO_HIDDEN, threads)
+        pairs, _memory = sort_pairs(slots, expert_weights, self._held)
+        y = np.empty((len(x), self.spec.d_out), x.dtype)
+        self._first._launch(pairs, dtype, x, y, NO_HIDDEN, threads)
         return y
 
     def expert(self, slot: int) -> FFN:

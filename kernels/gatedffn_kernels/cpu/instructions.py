@@ -84,9 +84,10 @@ def by_registers(builder: ir.IRBuilder, name: str, element: ir.IntType, *operand
     return shuffle(builder, low, high, range(2 * low.type.count))
 
 
-def opaque(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
-    """Emits the same pointer, but so that LLVM cannot tell and has to read the memory again."""
-    return builder.asm(ir.FunctionType(POINTER, [POINTER]), "", "=r,0", [pointer], side_effect=True)
+def opaque(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """Emits the same pointer or x86 vector, but so that LLVM cannot tell, and can neither reuse nor reorder work."""
+    constraint = "=v,0" if isinstance(value.type, ir.VectorType) else "=r,0"
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", constraint, [value], side_effect=True)
 
 
 def prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:

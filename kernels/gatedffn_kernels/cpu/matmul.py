@@ -7,12 +7,12 @@ for each block of inputs                    stays in L1 as the tiles read it and
 
 from typing import NamedTuple
 
-from gatedffn_kernels.cpu.codes import Format, Method
+from gatedffn_kernels.cpu.codes import QUANTIZED_STEP, Format, Method
 from gatedffn_kernels.cpu.compiler import inlined, invoke
 from gatedffn_kernels.cpu.dtypes import BFLOAT16, FLOAT32
 from gatedffn_kernels.cpu.machine import PANEL, TILE_ROWS
 from gatedffn_kernels.cpu.matrices import ceil_div, clear, read_int32, read_int64, stack
-from gatedffn_kernels.cpu.microkernel import DECODING_ROWS, PAIRED, QUANTIZED_STEP, X_SCALE_BYTES, expander, tiles
+from gatedffn_kernels.cpu.microkernel import PAIRED, X_SCALE_BYTES, expander, tiles
 from gatedffn_kernels.cpu.packing import BLOCK_BYTES, Panels, codes_of, pack_block, scales_of
 from gatedffn_kernels.cpu.rows import FLAG_BYTES
 
@@ -36,8 +36,10 @@ class Matmul(NamedTuple):
 
     weights: Panels
     input: Input
-    tiles: int  # the address of `microkernel.tiles`
+    tiles: int  # the address of `microkernel.tiles`'s table
     float_tiles: int  # the same for Method.FMA
+    tile_rows: int  # the most in those tables
+    direct_rows: int  # with more, it expands the blocks
     expand: int  # the address of `microkernel.expander`; 0 for floats
     expanded_tiles: int
     block_depth: int  # whole groups
@@ -52,25 +54,25 @@ def make_matmul(weights: Panels, format: Format, method: Method, input: Input) -
     """Compiles the routines, or loads them from the cache."""
     group, x_bytes = weights.group, 4 if method == Method.FMA else 2
     group_bytes = group * x_bytes + (X_SCALE_BYTES if method == Method.INT16 else 0)
-    direct, floats = (tiles(format, each).ctypes.data for each in (method, Method.FMA))
-    if format.code.is_float:
-        return Matmul(weights, input, direct, floats, 0, 0, group, group_bytes)
-    expanded = format.expanded(method)
-    routines = expander(format, method), tiles(expanded, method).ctypes.data
-    return Matmul(weights, input, direct, floats, *routines, EXPANDED_BYTES // expanded.input_bytes, group_bytes)
+    code, expanded = format.code, format.expanded(method)
+    direct = tiles(format, method), tiles(format, Method.FMA), code.tile_rows, code.direct_rows[method != Method.FMA]
+    if code.is_float:
+        return Matmul(weights, input, *direct, 0, 0, group, group_bytes)
+    routines = expander(format, method), tiles(expanded, method)
+    return Matmul(weights, input, *direct, *routines, EXPANDED_BYTES // expanded.input_bytes, group_bytes)
 
 
 @inlined
 def multiply(matmul: Matmul, panel: int, scratch: int, stride: int, rows: int, sums: int) -> None:
     """sums [rows, PANEL] += x·panel, for the rows of x from `scratch` on."""
     weights, group = matmul.weights, matmul.weights.group
-    count = ceil_div(rows, TILE_ROWS)
+    expands = matmul.expand != 0 and rows > matmul.direct_rows
+    count = ceil_div(rows, TILE_ROWS if expands else matmul.tile_rows)
     height, taller = divmod(rows, count)  # 13 rows go as 5 + 4 + 4, since a tile of 1 would idle
-    expands = matmul.expand != 0 and rows > DECODING_ROWS
     streams = count == 1 and not expands and weights.codes != 0
     block_depth = weights.depth if streams else matmul.block_depth
     x, next_codes, next_scales = _operand(matmul, scratch), codes_of(weights, panel), scales_of(weights, panel)
-    block, groups = stack(EXPANDED_BYTES), block_depth // group
+    block, groups, rate = stack(EXPANDED_BYTES), block_depth // group, ceil_div(weights.input_bytes, count)
     for k in range(0, weights.depth, block_depth):
         depth = min(block_depth, weights.depth - k)
         table, codes, scales, nbytes = matmul.tiles, next_codes, next_scales, depth * weights.input_bytes
@@ -85,7 +87,7 @@ def multiply(matmul: Matmul, panel: int, scratch: int, stride: int, rows: int, s
         for tile in range(count):
             tile_rows, x_tile, tile_sums = height + (tile < taller), x + row * stride, sums + row * ROW_BYTES
             routine, distance = read_int64(table, tile_rows), ahead + tile * share - codes
-            invoke(routine, x_tile, tile_sums, codes, scales, 0, 0, stride, depth, group, distance, share)
+            invoke(routine, x_tile, tile_sums, codes, scales, 0, 0, stride, depth, group, distance, rate)
             row += tile_rows
         x += groups * matmul.group_bytes
         next_codes, next_scales = next_codes + nbytes, next_scales + groups * weights.scale_bytes
@@ -102,8 +104,8 @@ def multiply_pair(first: Matmul, panel: int, second: Matmul, other_panel: int, s
     weights, routine, x = first.weights, read_int64(first.tiles, PAIRED), _operand(first, scratch)
     codes, scales = codes_of(weights, panel), scales_of(weights, panel)
     other_codes, other_scales = codes_of(second.weights, other_panel), scales_of(second.weights, other_panel)
-    depth, nbytes = weights.depth, weights.depth * weights.input_bytes
-    invoke(routine, x, sums, codes, scales, other_codes, other_scales, 0, depth, weights.group, STREAM_AHEAD, nbytes)
+    depth, rate = weights.depth, weights.input_bytes
+    invoke(routine, x, sums, codes, scales, other_codes, other_scales, 0, depth, weights.group, STREAM_AHEAD, rate)
 
 
 @inlined

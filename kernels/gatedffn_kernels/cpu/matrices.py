@@ -15,9 +15,21 @@ from numba.core import cgutils
 from torch import Tensor
 
 from gatedffn_kernels.arrays import Array
-from gatedffn_kernels.cpu.compiler import inlined, intrinsic
+from gatedffn_kernels.cpu.compiler import inlined, intrinsic, record_type
 from gatedffn_kernels.cpu.dtypes import BFLOAT16, ELEMENTS, FLOAT16, FLOAT32, SIZES, rounded, widened
-from gatedffn_kernels.cpu.instructions import I8, I16, I32, I64, POINTER, call, constant, offset, reserve, switch
+from gatedffn_kernels.cpu.instructions import (
+    I8,
+    I16,
+    I32,
+    I64,
+    POINTER,
+    call,
+    constant,
+    offset,
+    prefetch,
+    reserve,
+    switch,
+)
 from gatedffn_kernels.cpu.machine import LINE, PANEL
 from gatedffn_kernels.cpu.vectors import FLOATS, VECTOR, WORDS, first_lanes
 
@@ -29,6 +41,9 @@ class Matrix(NamedTuple):
     stride: int  # bytes from a row to the next
     columns: int
     dtype: int
+
+
+MATRIX = record_type(Matrix)
 
 
 def allocate(nbytes: int) -> Array:
@@ -49,21 +64,14 @@ def address_of(array: Array) -> Any:
     return np.int64(array.ctypes.data)
 
 
-@inlined
-def ceil_div(count: int, size: int) -> int:
-    return (count + size - 1) // size
+@intrinsic
+def ceil_div(typer: Any, count: Any, size: Any) -> tuple[Any, Any]:
+    """For a count that is not negative."""
 
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> ir.Value:
+        return builder.udiv(builder.sub(builder.add(*arguments), I64(1)), arguments[1])
 
-@inlined
-def load(matrix: Matrix, row: int, column: int) -> Any:
-    """PANEL values from `column` on, with zeros past the row's end."""
-    return _load(matrix.address + row * matrix.stride, column, matrix.columns - column, matrix.dtype)
-
-
-@inlined
-def store(matrix: Matrix, row: int, column: int, vector: Any) -> None:
-    """Rounds to the nearest value of the matrix's dtype, and stops at the row's end."""
-    _store(matrix.address + row * matrix.stride, column, matrix.columns - column, matrix.dtype, vector)
+    return types.int64(types.int64, types.int64), emit
 
 
 def _scalar_reader(stored: Any, result: Any) -> Callable[[int, int], Any]:
@@ -119,6 +127,14 @@ def copy_element(typer: Any, size: Any, source: Any, target: Any) -> tuple[Any, 
 
 
 @intrinsic
+def prefetch_line(typer: Any, address: Any) -> tuple[Any, Any]:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> None:
+        prefetch(builder, builder.inttoptr(arguments[0], POINTER))
+
+    return types.none(types.int64), emit
+
+
+@intrinsic
 def clear(typer: Any, address: Any, nbytes: Any) -> tuple[Any, Any]:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> None:
         cgutils.memset(builder, builder.inttoptr(arguments[0], I8.as_pointer()), arguments[1], 0)
@@ -138,10 +154,11 @@ def stack(typer: Any, nbytes: Any) -> tuple[Any, Any]:
 
 def _access(builder: ir.IRBuilder, arguments: Sequence[ir.Value], emit: Callable[..., ir.Value]) -> ir.Value:
     """Emits `emit(dtype, pointer, mask)` for each float dtype: with no mask, and with one for the end of a row."""
-    row, column, count, dtype = arguments[:4]
+    (address, stride, columns, dtype), row, column = cgutils.unpack_tuple(builder, arguments[0]), *arguments[1:3]
+    start, count = offset(builder, builder.inttoptr(address, POINTER), row, stride), builder.sub(columns, column)
 
     def case(short: bool, dtype: int) -> ir.Value:
-        pointer = offset(builder, builder.inttoptr(row, POINTER), column, SIZES[dtype])
+        pointer = offset(builder, start, column, SIZES[dtype])
         return emit(dtype, pointer, first_lanes(builder, count) if short else None)
 
     def by_dtype(short: bool) -> ir.Value:
@@ -153,7 +170,9 @@ def _access(builder: ir.IRBuilder, arguments: Sequence[ir.Value], emit: Callable
 
 
 @intrinsic
-def _load(typer: Any, row: Any, column: Any, count: Any, dtype: Any) -> tuple[Any, Any]:
+def load(typer: Any, matrix: Any, row: Any, column: Any) -> tuple[Any, Any]:
+    """PANEL values from `column` on, with zeros past the row's end."""
+
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> ir.Value:
         def read(dtype: int, pointer: ir.Value, mask: ir.Value | None) -> ir.Value:
             kind = ir.VectorType(ELEMENTS[dtype], PANEL)
@@ -164,14 +183,16 @@ def _load(typer: Any, row: Any, column: Any, count: Any, dtype: Any) -> tuple[An
 
         return _access(builder, arguments, read)
 
-    return VECTOR(*[types.int64] * 4), emit
+    return VECTOR(MATRIX, types.int64, types.int64), emit
 
 
 @intrinsic
-def _store(typer: Any, row: Any, column: Any, count: Any, dtype: Any, vector: Any) -> tuple[Any, Any]:
+def store(typer: Any, matrix: Any, row: Any, column: Any, vector: Any) -> tuple[Any, Any]:
+    """Rounds to the nearest value of the matrix's dtype, and stops at the row's end."""
+
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> None:
         def write(dtype: int, pointer: ir.Value, mask: ir.Value | None) -> None:
-            values = rounded(builder, arguments[4], dtype)
+            values = rounded(builder, arguments[3], dtype)
             if mask is None:
                 builder.store(values, pointer, align=1)
             else:
@@ -180,4 +201,4 @@ def _store(typer: Any, row: Any, column: Any, count: Any, dtype: Any, vector: An
 
         _access(builder, arguments, write)
 
-    return types.none(*[types.int64] * 4, VECTOR), emit
+    return types.none(MATRIX, types.int64, types.int64, VECTOR), emit

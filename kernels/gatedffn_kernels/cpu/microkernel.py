@@ -8,20 +8,30 @@ the L1 cache instead. A sum has the same terms in the same order either way, and
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
+from itertools import chain
 
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
 from gatedffn_kernels.arrays import Array
-from gatedffn_kernels.cpu.codes import REGISTER, SHORTS, WORDS, Code, Format, Method
-from gatedffn_kernels.cpu.compiler import compile_routines, routine
-from gatedffn_kernels.cpu.instructions import BF16, F32, I32, I64, broadcast, by_registers, call, offset, prefetch
-from gatedffn_kernels.cpu.machine import INTEGER_BYTES, LANES, LINE, PAIRS_PANELS, PANEL, TILE_ROWS
+from gatedffn_kernels.cpu.codes import FLOAT_STEP, QUANTIZED_STEP, REGISTER, SHORTS, WORDS, Code, Format, Method
+from gatedffn_kernels.cpu.compiler import emit_routines, routine
+from gatedffn_kernels.cpu.instructions import (
+    BF16,
+    F32,
+    I32,
+    I64,
+    broadcast,
+    by_registers,
+    call,
+    offset,
+    opaque,
+    prefetch,
+)
+from gatedffn_kernels.cpu.machine import INTEGER_BYTES, LANES, LINE, PAIRS_PANELS, PANEL, TILE_REGISTERS
 
 PAIRED = 0  # in a table of tiles by their rows, the one that takes one row by two panels
-DECODING_ROWS = 4  # a taller tile has no registers left for decoding
-FLOAT_STEP, QUANTIZED_STEP = 2, 16  # depths and groups are multiples of this many inputs
 X_SCALE_BYTES = 4  # before each group of int16 x
 SCALES_AHEAD = 1024  # bytes
 
@@ -29,38 +39,41 @@ COLUMNS = range(0, PANEL, LANES)  # where each of a panel's registers starts
 
 
 @cache
-def tiles(format: Format, method: Method) -> Array:
-    """The addresses of `_define_tile`'s routines, by their rows."""
-    most = TILE_ROWS if format.code.is_float else DECODING_ROWS
-    shapes = [(1, 1 + PAIRS_PANELS), *((rows, 1) for rows in range(1, most + 1))]
+def tiles(format: Format, method: Method) -> int:
+    """The address of an int64 table of `_define_tile`'s routines, by their rows."""
+    return _table(format, method).ctypes.data
+
+
+@cache
+def _table(format: Format, method: Method) -> Array:
+    shapes = [(1, 1 + PAIRS_PANELS), *((rows, 1) for rows in range(1, format.code.tile_rows + 1))]
     definers = [partial(_define_tile, format, method, *shape) for shape in shapes]
-    return np.array(compile_routines(f"tiles_{format.name}_{method.name}", definers), np.int64)
+    return np.array(emit_routines(f"tiles_{format.name}_{method.name}", definers), np.int64)
 
 
 @cache
 def expander(format: Format, method: Method) -> int:
     """The address of `_define_expand`'s routine."""
-    return compile_routines(f"expand_{format.name}_{method.name}", [partial(_define_expand, format, method)])[0]
+    return emit_routines(f"expand_{format.name}_{method.name}", [partial(_define_expand, format, method)])[0]
 
 
 def _define_tile(format: Format, method: Method, rows: int, panels: int, module: ir.Module) -> ir.Function:
     """sums [rows, PANEL] += x [rows, depth]·panel [depth, PANEL]; or, for one row and two panels, sums [2, PANEL].
 
-    Meanwhile it prefetches, at an even pace, the `span` bytes that start `ahead` bytes after each panel's codes.
+    Meanwhile it prefetches `rate` bytes for each input, starting `ahead` bytes after each panel's codes.
     """
-    builder, pointers, (x_stride, depth, group, ahead, span) = routine(module, pointers=6, integers=5)
+    builder, pointers, (x_stride, depth, group, ahead, rate) = routine(module, pointers=6, integers=5)
     x, sums, *starts = pointers
-    code, x_bytes = format.code(builder), 4 if method == Method.FMA else 2
-    step = FLOAT_STEP if code.is_float else QUANTIZED_STEP if rows <= 2 else 32 // code.bits
+    decoders = [_decoder(builder, format, each) for each in starts[0 : 2 * panels : 2]]
+    step, x_bytes = FLOAT_STEP if format.code.is_float else QUANTIZED_STEP, 4 if method == Method.FMA else 2
     lines = max(1, step * format.input_bytes // LINE)
-    pace = builder.udiv(builder.add(builder.mul(span, I64(step)), builder.sub(depth, I64(1))), depth)
-    pace = builder.udiv(builder.add(pace, I64(lines - 1)), I64(lines))  # bytes between prefetches
+    pace = builder.udiv(builder.add(builder.mul(rate, I64(step)), I64(lines - 1)), I64(lines))  # between prefetches
 
     x_at = _Cursor(builder, x)
     codes, scales = ([_Cursor(builder, each) for each in starts[part : 2 * panels : 2]] for part in (0, 1))
     fetches = [_Cursor(builder, offset(builder, each, ahead)) for each in starts[0 : 2 * panels : 2]]
     kind = WORDS if method == Method.INT16 else REGISTER
-    totals = [[[cgutils.alloca_once(builder, kind) for _ in COLUMNS] for _ in range(rows)] for _ in range(panels)]
+    totals = [[cgutils.alloca_once(builder, kind) for _ in range(panels * TILE_REGISTERS)] for _ in range(rows)]
 
     def load_x(at: ir.Value, row: int, index: int) -> ir.Value:
         value = builder.load(offset(builder, offset(builder, at, row, x_stride), index, 4), typ=F32, align=2)
@@ -70,28 +83,30 @@ def _define_tile(format: Format, method: Method, rows: int, panels: int, module:
         x_scale_at = x_at.take(X_SCALE_BYTES) if method == Method.INT16 else None
         scales_at = [_take_scales(builder, format, each) for each in scales]
         zeros = [[format.load_zero(builder, at, column) for column in COLUMNS] for at in scales_at]
-        for total in (total for panel in totals for row in panel for total in row):
+        for total in chain(*totals):
             builder.store(kind(None), total)
 
         with _steps(builder, length, step):
             at = x_at.take(step * x_bytes)
-            for panel in range(panels):
-                for _ in range(lines):
-                    prefetch(builder, fetches[panel].take(pace))
-                decoded = _decode(code, method, codes[panel].take(step * format.input_bytes), step, zeros[panel])
-                for index, weights in enumerate(decoded):
-                    for row in range(rows):
-                        value = load_x(at, row, index)
-                        for total, weight in zip(totals[panel][row], weights, strict=True):
-                            builder.store(_multiply_add(builder, method, value, weight, builder.load(total)), total)
+            for fetch in fetches * lines:
+                prefetch(builder, fetch.take(pace))
+            decoded = [
+                _decode(code, method, cursor.take(step * format.input_bytes), step, panel_zeros)
+                for code, cursor, panel_zeros in zip(decoders, codes, zeros, strict=True)
+            ]
+            for index, panel_rows in enumerate(zip(*decoded, strict=True)):
+                for row in range(rows):
+                    value = load_x(at, row, index)
+                    for total, weight in zip(totals[row], chain(*panel_rows), strict=True):
+                        builder.store(_multiply_add(builder, method, value, weight, builder.load(total)), total)
 
-        for panel in range(panels):
-            group_scales = [format.load_scale(builder, scales_at[panel], column) for column in COLUMNS]
-            for row in range(rows):
-                x_scale = None if x_scale_at is None else load_x(x_scale_at, row, 0)
-                for column, total, scale in zip(COLUMNS, totals[panel][row], group_scales, strict=True):
-                    place = offset(builder, sums, (panel + row) * PANEL + column, 4)
-                    _add_group(builder, place, builder.load(total), [scale, x_scale])
+        sums_at = opaque(builder, sums)  # or LLVM would keep the sums in registers, and spill them
+        group_scales = [format.load_scale(builder, at, column) for at in scales_at for column in COLUMNS]
+        for row in range(rows):
+            x_scale = None if x_scale_at is None else load_x(x_scale_at, row, 0)
+            for index, (total, scale) in enumerate(zip(totals[row], group_scales, strict=True)):
+                place = offset(builder, sums_at, row * PANEL + index * LANES, 4)
+                _add_group(builder, place, builder.load(total), [scale, x_scale])
     builder.ret_void()
     return builder.function
 
@@ -100,7 +115,7 @@ def _define_expand(format: Format, method: Method, module: ir.Module) -> ir.Func
     """Writes `depth` inputs of a panel in `format.expanded(method)`."""
     builder, pointers, (depth, group) = routine(module, pointers=4, integers=2)
     codes, scales, new_codes, new_scales = (_Cursor(builder, each) for each in pointers)
-    code = format.code(builder)
+    code = _decoder(builder, format, pointers[0])
     with _groups(builder, depth, group) as length:
         scales_at = _take_scales(builder, format, scales)
         zeros = [format.load_zero(builder, scales_at, column) for column in COLUMNS]
@@ -157,6 +172,12 @@ def _take_scales(builder: ir.IRBuilder, format: Format, scales: _Cursor) -> ir.V
     return at
 
 
+def _decoder(builder: ir.IRBuilder, format: Format, codes: ir.Value) -> Code:
+    code = format.code(builder)
+    code.begin(codes)
+    return code
+
+
 def _decode(
     code: Code, method: Method, at: ir.Value, inputs: int, zeros: Sequence[ir.Value | None]
 ) -> Iterator[tuple[ir.Value, ...]]:
@@ -174,7 +195,8 @@ def _multiply_add(builder: ir.IRBuilder, method: Method, x: ir.Value, weights: i
     if method == Method.INT16:  # on a CPU with VNNI, LLVM makes one instruction of the two
         name = {32: "llvm.x86.avx2.pmadd.wd", 64: "llvm.x86.avx512.pmaddw.d.512"}[INTEGER_BYTES]
         operands = (builder.bitcast(each, SHORTS) for each in (x, weights))
-        return builder.add(total, by_registers(builder, name, I32, *operands))
+        total = builder.add(total, by_registers(builder, name, I32, *operands))
+        return opaque(builder, total) if INTEGER_BYTES == 4 * LANES else total  # or LLVM would add in trees, and spill
     return call(builder, f"llvm.fmuladd.v{LANES}f32", REGISTER, x, weights, total)
 
 

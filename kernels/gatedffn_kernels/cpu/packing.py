@@ -19,14 +19,13 @@ import torch
 from torch import Tensor
 
 from gatedffn_kernels.arrays import Array, to_array
-from gatedffn_kernels.cpu.codes import CODES, Format
+from gatedffn_kernels.cpu.codes import CODES, FLOAT_STEP, QUANTIZED_STEP, Format
 from gatedffn_kernels.cpu.compiler import compile_entry, inlined, invoke, record_type
 from gatedffn_kernels.cpu.machine import LANES, LINE, PANEL
 from gatedffn_kernels.cpu.matrices import allocate, clear, copy_element, stack
-from gatedffn_kernels.cpu.microkernel import FLOAT_STEP, QUANTIZED_STEP
 from gatedffn_kernels.cpu.transpose import slab_packers
 from gatedffn_kernels.errors import InputError
-from gatedffn_kernels.formats import Projection
+from gatedffn_kernels.formats import Groups, Projection
 
 SCALE, BIAS = range(2)  # the rows of the constants
 BLOCK_BYTES = 512 * PANEL  # of floats, at most 32 KiB; with more, a few tiles no longer hide the reading of the next
@@ -38,13 +37,13 @@ class Source(NamedTuple):
     """A weight [experts, rows, columns] as it was given. Strides are in bytes."""
 
     address: int
-    expert_stride: int
-    row_stride: int
-    column_stride: int
     rows: int
     size: int  # bytes in an element, which holds two 4-bit codes
     from_columns: int  # the addresses of `transpose`'s routines
     from_rows: int
+    expert_stride: int
+    row_stride: int
+    column_stride: int
 
 
 class Panels(NamedTuple):
@@ -71,63 +70,60 @@ def format_of(projection: Projection) -> Format:
     return Format(code, groups.scales.dtype, groups.zeros is not None) if groups else Format(code)
 
 
-def group_of(projection: Projection) -> int:
+def group_of(projection: Projection, format: Format) -> int:
     """Floats are summed in nearly equal blocks, which keeps the rounding error small. Long groups are cut up."""
     if projection.encoding == "float":
-        blocks = -(-projection.d_in * format_of(projection).input_bytes // BLOCK_BYTES)
+        blocks = -(-projection.d_in * format.input_bytes // BLOCK_BYTES)
         return 2 * LANES * -(-projection.d_in // (2 * LANES * blocks))  # whole slabs
     groups = projection.groups
     return gcd(groups.size, LARGEST_GROUP) if groups and groups.size < projection.d_in else LARGEST_GROUP
 
 
-def pack(projections: Sequence[Projection], packed: bool) -> tuple[list[Panels], Array]:
+def pack(projections: Sequence[Projection], formats: Sequence[Format], packed: bool) -> tuple[list[Panels], Array]:
     """The panels, and the memory that they point into. Unless they are `packed`, they point into the weights too."""
-    described = [_describe(each) for each in projections]
-    sizes = [size for each in described for size in _sizes(each, packed)]
-    memory = allocate(sum(sizes))  # in one piece, for the sake of huge pages
-    parts = (memory[end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True))
-    placed = []
-    for projection, panels in zip(projections, described, strict=True):
-        codes, scales, constants, order = (next(parts) for _ in range(4))
-        addresses = (each.ctypes.data if len(each) else 0 for each in (codes, scales, constants, order))
-        panels = Panels(*addresses, *panels[4:])  # type: ignore[arg-type, call-arg]
-        _write_constants(projection, np.ndarray((panels.experts, 2, panels.columns), np.float32, constants))
+    described = list(map(_describe, projections, formats))
+    sizes = [_sizes(projection, panels, packed) for projection, panels in zip(projections, described, strict=True)]
+    memory = allocate(sum(map(sum, sizes)))  # in one piece, for the sake of huge pages
+    address, end, placed = memory.ctypes.data, 0, []
+    for projection, format, unplaced, parts in zip(projections, formats, described, sizes, strict=True):
+        *starts, end = accumulate(parts, initial=end)
+        addresses = [address + start if size else 0 for start, size in zip(starts, parts, strict=True)]
+        panels, (_, scales, constants, order) = Panels._make((*addresses, *unplaced[4:])), starts
+        _write_constants(projection, format, np.ndarray((panels.experts, 2, panels.columns), "f4", memory, constants))
         if projection.groups:
-            _write_scales(projection, panels, scales)
+            _write_scales(projection.groups, panels, memory[scales:])
         if projection.order is not None:
-            np.ndarray(projection.order.shape, np.int32, order)[:] = _checked_order(projection.order)
+            np.ndarray(projection.order.shape, np.int32, memory, order)[:] = _checked_order(projection.order)
         if packed:
             compiled()(panels)
         placed.append(panels)
     return placed, memory
 
 
-def _describe(projection: Projection) -> Panels:
-    format, weight, d_in, columns = format_of(projection), projection.weight, projection.d_in, projection.d_out
-    experts, strides = len(weight) if weight.ndim == 3 else 1, (0, *weight.stride())[-3:]
-    depth, group = d_in + -d_in % (FLOAT_STEP if format.code.is_float else QUANTIZED_STEP), group_of(projection)
-    expert_stride, row_stride, column_stride = (each * weight.itemsize for each in strides)
-    layout = (expert_stride, row_stride, column_stride, weight.shape[-2], weight.itemsize)
-    source = Source(weight.data_ptr(), *layout, *slab_packers(format.code))
+def _describe(projection: Projection, format: Format) -> Panels:
+    """With no addresses yet."""
+    weight, d_in, size = projection.weight, projection.d_in, projection.weight.itemsize
+    (experts, rows, columns), strides = (1, *weight.shape)[-3:], (0, *weight.stride())[-3:]
+    source = Source(weight.data_ptr(), rows, size, *slab_packers(format.code), *[each * size for each in strides])
+    depth, group = d_in + -d_in % (FLOAT_STEP if format.code.is_float else QUANTIZED_STEP), group_of(projection, format)
     sizes = (experts, d_in, columns, -(-columns // PANEL), depth, group, -(-depth // group))
-    return Panels(0, 0, 0, projection.order is not None, *sizes, format.input_bytes, format.scale_bytes, source)
+    return Panels(0, 0, 0, 0, *sizes, format.input_bytes, format.scale_bytes, source)
 
 
-def _sizes(panels: Panels, packed: bool) -> list[int]:
+def _sizes(projection: Projection, panels: Panels, packed: bool) -> list[int]:
     """Of the codes, scales, constants and order, in whole cache lines."""
-    count = panels.experts * panels.panels
-    codes = count * panels.depth * panels.input_bytes + SLAB_BYTES if packed else 0  # the last slab may overrun
-    constants, order = 8 * panels.experts * panels.columns, 4 * panels.experts * panels.d_in * panels.order
-    return [each + -each % LINE for each in (codes, count * panels.groups * panels.scale_bytes, constants, order)]
+    count, order = panels.experts * panels.panels, 0 if projection.order is None else projection.order.nbytes
+    codes = count * panels.depth * panels.input_bytes + SLAB_BYTES if packed else 0  # packing and decoding overrun
+    scales, constants = count * panels.groups * panels.scale_bytes, 8 * panels.experts * panels.columns
+    return [each + -each % LINE for each in (codes, scales, constants, order)]
 
 
-def _write_constants(projection: Projection, constants: Array) -> None:
-    unit = format_of(projection).unit
-    constants[:, SCALE] = unit if projection.scale is None else to_array(projection.scale) * unit
+def _write_constants(projection: Projection, format: Format, constants: Array) -> None:
+    constants[:, SCALE] = format.unit if projection.scale is None else to_array(projection.scale) * format.unit
     constants[:, BIAS] = 0 if projection.bias is None else to_array(projection.bias.float())
     if projection.encoding == "fp8":
         _mark_nan(projection.weight, constants)
-    if projection.groups and projection.groups.scales.dtype == torch.float8_e4m3fn:
+    if projection.groups and format.scale == torch.float8_e4m3fn:
         _mark_nan(projection.groups.per_output(projection.d_out).scales, constants)
 
 
@@ -138,11 +134,9 @@ def _mark_nan(e4m3: Tensor, constants: Array) -> None:
         np.copyto(constants[:, SCALE], np.nan, where=(bits & 0x7F == 0x7F).any(axis=-2))
 
 
-def _write_scales(projection: Projection, panels: Panels, memory: Array) -> None:
+def _write_scales(groups: Groups, panels: Panels, memory: Array) -> None:
     """With one for each of the kernel's groups and columns, where the stored ones cover more."""
-    groups, shape = projection.groups, (panels.experts, panels.panels, panels.groups)
-    assert groups is not None
-    records = np.ndarray((*shape, panels.scale_bytes), np.uint8, memory)
+    records = np.ndarray((panels.experts, panels.panels, panels.groups, panels.scale_bytes), np.uint8, memory)
     row = (np.arange(panels.groups) * panels.group // groups.size).clip(max=groups.scales.shape[-2] - 1)
     column = np.arange(panels.panels * PANEL).clip(max=panels.columns - 1) // groups.width
     start = 0

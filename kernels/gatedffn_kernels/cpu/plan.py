@@ -6,13 +6,13 @@ import numpy as np
 
 from gatedffn_kernels.arrays import Array, to_array
 from gatedffn_kernels.cpu.codes import Format, Method
-from gatedffn_kernels.cpu.compiler import flatten
+from gatedffn_kernels.cpu.compiler import record_dtype
 from gatedffn_kernels.cpu.dtypes import BFLOAT16, DTYPES, SIZES
-from gatedffn_kernels.cpu.forward import Plan
 from gatedffn_kernels.cpu.machine import LINE, PANEL
 from gatedffn_kernels.cpu.matmul import Input, make_matmul, operand_dtype
 from gatedffn_kernels.cpu.packing import Panels, format_of, pack
 from gatedffn_kernels.cpu.rows import quantized_bytes
+from gatedffn_kernels.cpu.stages import Plan, routines
 from gatedffn_kernels.cpu.vectors import VALUES
 from gatedffn_kernels.weights import Weights
 
@@ -24,7 +24,7 @@ class PackedWeights:
         self.spec, self._activation = weights.spec, VALUES.index(weights.activation.value)
         formats = [format_of(each) for each in weights.projections]
         packed = packed or not all(each.code.is_float for each in formats)
-        panels, memory = pack(weights.projections, packed)
+        panels, memory = pack(weights.projections, formats, packed)
         self._numbers = np.empty(4 + self.spec.d_ff, np.float32)
         self._numbers[:4], self._numbers[4:] = weights.clamps.bounds, to_array(weights.parameter)
         self._memory: list[Array | Weights] = [memory, self._numbers] if packed else [memory, self._numbers, weights]
@@ -55,10 +55,12 @@ class PackedWeights:
             (scratch.size // LINE | 1) * LINE,
         )  # odd, to use all the cache's sets
         maths = (self._activation, bounds + 16, bounds, self.spec.routing_on_input)
-        return self._keep(Plan(matmuls[0], matmuls[-2], matmuls[-1], *maths, stride, hidden, outputs)), stride
+        return self._keep(
+            Plan(routines().ctypes.data, matmuls[0], matmuls[-2], matmuls[-1], *maths, stride, hidden, outputs)
+        ), stride
 
     def _keep(self, record: tuple[Any, ...]) -> int:
-        self._memory.append(array := np.array(flatten(record), np.int64))
+        self._memory.append(array := np.array(record, record_dtype(type(record))))
         return array.ctypes.data
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeights":

@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from gatedffn_kernels.cpu.codes import WORDS, Code
-from gatedffn_kernels.cpu.compiler import compile_routines, routine
+from gatedffn_kernels.cpu.compiler import emit_routines, routine
 from gatedffn_kernels.cpu.instructions import I64, constant, offset, prefetch, shuffle
 from gatedffn_kernels.cpu.machine import LANES, PANEL, TILE_REGISTERS
 
@@ -16,7 +16,7 @@ READ_AHEAD = 128  # bytes
 @cache
 def slab_packers(code: type[Code]) -> tuple[int, ...]:
     """The addresses of `from_columns` and `from_rows`. Each takes a source, a target and the source's other stride."""
-    return compile_routines(f"pack_{code.__name__}", [partial(each, code) for each in (_from_columns, _from_rows)])
+    return emit_routines(f"pack_{code.__name__}", [partial(each, code) for each in (_from_columns, _from_rows)])
 
 
 def _from_columns(kind: type[Code], module: ir.Module) -> ir.Function:
