@@ -29,10 +29,10 @@ from gatedffn_kernels.cpu.dtypes import DTYPES
 from gatedffn_kernels.cpu.ffn import FFN, Experts, unsupported
 from gatedffn_kernels.cpu.pointwise import elementwise
 from gatedffn_kernels.cpu.rowwise import softmax
-from gatedffn_kernels.cpu.threads import release_threads, use_threads
+from gatedffn_kernels.cpu.threads import release_threads
 from gatedffn_kernels.weights import Weights
 
-__all__ = ["FFN", "Experts", "elementwise", "release_threads", "softmax", "unsupported", "use_threads", "warm_up"]
+__all__ = ["FFN", "Experts", "elementwise", "release_threads", "softmax", "unsupported", "warm_up"]
 
 
 def warm_up() -> None:

@@ -30,12 +30,6 @@ for _name in ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num"):
 _barrier = types.ExternalFunction("torch_GOMP_barrier", types.void())
 
 
-def use_threads(count: int) -> None:
-    """For the calling thread alone. `torch.set_num_threads` would also set it for each thread that is new to torch."""
-    torch.get_num_threads()  # a thread's first call of this overwrites its count
-    OPENMP.omp_set_num_threads(count)
-
-
 def release_threads() -> None:
     """Ends the calling thread's helpers, until it next needs them. For a thread that expects to stay idle.
 
