@@ -1,4 +1,6 @@
-"""A million mixed requests on loopback, some bad and some hanging up, with every answer checked.
+"""A million mixed requests on loopback, some bad and some hanging up, while workers are killed.
+
+Every response is checked.
 
 python -m benchmarks.soak [REQUESTS]
 """
@@ -29,7 +31,7 @@ MOST_SECONDS = 900
 CLIENTS = 48
 CASES = 4000
 BAD_SHARE, HANG_UP_SHARE = 0.05, 0.005
-MEMORY_SAMPLES = 10
+SAMPLES = 10  # of the server's memory; after each, a worker is killed
 
 
 class Case(NamedTuple):
@@ -40,7 +42,7 @@ class Case(NamedTuple):
     expected: Array | None = None  # float64
     tolerance: float = 0.0
 
-    def is_answered_by(self, status: int, body: bytes) -> bool:
+    def accepts(self, status: int, body: bytes) -> bool:
         if status != self.status or self.expected is None:
             return status == self.status and b'"detail"' in body
         y = binary.decode(body)[0]["y"] if self.media_type == binary.MEDIA_TYPE else np.array(orjson.loads(body)["y"])
@@ -59,10 +61,19 @@ def run(requests: int = REQUESTS) -> str:
         began = time.monotonic()
         tally, memory = uvloop.run(_soak(server, cases, requests))
         seconds = time.monotonic() - began
-    if tally["wrong"] or tally["lost"]:
+    if tally["wrong"] or tally["cut off"] > SAMPLES * CLIENTS:
         raise RuntimeError(f"the soak failed: {dict(tally)}")
-    counts = [f"{tally[kind]:,}" for kind in ("right", "refused", "hung up", "wrong", "lost")]
-    header = ("right", "rightly refused", "hung up", "wrong", "lost", "seconds", "server's MiB after each tenth")
+    counts = [f"{tally[kind]:,}" for kind in ("right", "refused", "hung up", "wrong", "cut off", "doomed")]
+    header = (
+        "right",
+        "rightly refused",
+        "hung up",
+        "wrong",
+        "cut off",
+        "connections of killed workers",
+        "seconds",
+        "server's MiB after each tenth",
+    )
     return table(header, [[*counts, f"{seconds:.0f}", " ".join(f"{each >> 20}" for each in memory)]])
 
 
@@ -83,7 +94,14 @@ def _good_case(chance: random.Random, resident: Layer, posted: Layer) -> Case:
     else:
         arrays = {name: to_array(each) for name, each in tensors.items()}
         media_type, body = binary.MEDIA_TYPE, b"".join(binary.encode(arrays))
-    return Case(path, media_type, body, 200, expected.numpy(), reference.tolerance(dtype, torch.device("cuda")))
+    return Case(
+        path,
+        media_type,
+        body,
+        200,
+        expected.numpy(),
+        reference.tolerance(dtype, "cuda" if torch.cuda.is_available() else "cpu"),
+    )
 
 
 def _spoil(chance: random.Random, case: Case) -> Case:
@@ -108,8 +126,11 @@ async def _soak(server: Server, cases: list[Case], requests: int) -> tuple[Count
             case = chance.choice(cases)
             hangs_up = chance.random() < HANG_UP_SHARE
             tally[await (_hang_up(server, case, chance.random() < 0.5) if hangs_up else _ask(http, case))] += 1
-            if number % (requests // MEMORY_SAMPLES) == 0:
-                memory.append(server.process.memory_info().rss)
+            if number % (requests // SAMPLES) == 0:
+                memory.append(server.memory())
+                victim = chance.choice(server.children("server"))
+                tally["doomed"] += len(victim.net_connections())
+                victim.kill()
 
     async with aiohttp.ClientSession(server.url) as http, asyncio.timeout(MOST_SECONDS):
         await asyncio.gather(*(client(http) for _ in range(CLIENTS)))
@@ -119,9 +140,9 @@ async def _soak(server: Server, cases: list[Case], requests: int) -> tuple[Count
 async def _ask(http: aiohttp.ClientSession, case: Case) -> str:
     try:
         async with http.post(case.path, data=case.body, headers={"content-type": case.media_type}) as response:
-            is_right = case.is_answered_by(response.status, await response.read())
+            is_right = case.accepts(response.status, await response.read())
     except aiohttp.ClientError:
-        return "lost"
+        return "cut off"
     return "wrong" if not is_right else "right" if case.status == 200 else "refused"
 
 

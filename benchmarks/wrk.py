@@ -67,8 +67,15 @@ def check_answer(name: str, y: Tensor, expected: Tensor) -> None:
         raise RuntimeError(f"{name} is off by {error:.1e}")
 
 
-def measure(server: Server, request: Request, clients: int, seconds: int) -> Rate:
-    command = ["wrk", "-t1", f"-c{clients}", f"-d{seconds}", f"--timeout={TIMEOUT_SECONDS}", f"--script={SCRIPT}"]
+def measure(server: Server, request: Request, clients: int, seconds: int, threads: int = 1) -> Rate:
+    command = [
+        "wrk",
+        f"-t{threads}",
+        f"-c{clients}",
+        f"-d{seconds}",
+        f"--timeout={TIMEOUT_SECONDS}",
+        f"--script={SCRIPT}",
+    ]
     with tempfile.NamedTemporaryFile() as body:
         Path(body.name).write_bytes(request.body)
         command += [server.url, "--", body.name, " ".join(request.paths), *chain(*request.headers.items())]

@@ -13,6 +13,7 @@ TABLES = {
     "hidden": routes.hidden,
     "v2": routes.inference_protocol,
     "modules": routes.many_modules,
+    "mixture": routes.mixture,
     "client": clients.python_client,
     "offload": clients.offloaded_model,
     "start-up": resources.start_up,

@@ -1,19 +1,17 @@
 """What a server takes: time to start, and memory. Memory is read from Linux's /proc."""
 
 import os
-import re
 import subprocess
 import sys
 import tempfile
 import time
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 from benchmarks.environment import NO_TELEMETRY
 from benchmarks.interfaces import MODEL
-from benchmarks.processes import Server, gatedffn
+from benchmarks.processes import gatedffn, status_bytes
 from benchmarks.timing import table
 from gatedffn.client import Client
 from gatedffn.loader import find_modules
@@ -40,27 +38,28 @@ def start_up() -> str:
 def memory() -> str:
     shapes = [block.shapes for block in find_modules([MODEL])]
     stored = sum(each.nbytes for each in shapes)
-    one_block = (MODEL, "--only", "*.0.mlp")
-    with gatedffn(*one_block):  # so that neither of the others has to compile
+    one_module = (MODEL, "--only", "*.0.mlp")
+    with gatedffn(*one_module):  # so that neither of the others has to compile
         pass
-    with gatedffn(*one_block) as bare:
-        fixed = _status(bare, "VmRSS") - shapes[0].nbytes
+    with gatedffn(*one_module) as bare:
+        fixed = bare.memory() - shapes[0].nbytes
     with gatedffn(MODEL) as server, Client(server.url) as client:
-        resident, peak = _status(server, "VmRSS"), _status(server, "VmHWM")
+        (engine,), resident = server.children("engine"), server.memory()
+        peak = status_bytes(engine, "VmHWM") - status_bytes(engine, "VmRSS")
         lines = [
             ("SmolLM2, above the fixed amount", resident - fixed, "its stored FFN tensors", stored),
-            ("peak while loading, above that", peak - resident, "one block", max(each.nbytes for each in shapes)),
+            ("peak while loading, above that", peak, "one module", max(each.nbytes for each in shapes)),
         ]
         x, module = np.ones((LARGE_ROWS, shapes[0].spec.d_model), np.float32), client.modules()[0]["name"]
         for route, call in (
             ("/ffn", partial(client.ffn, x, module=module)),
             ("/activations", partial(client.activation, "gelu", x)),
         ):
-            Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # starts VmHWM afresh
-            call()
-            lines.append((f"peak of a request to `{route}`", _status(server, "VmHWM") - resident, "its body", x.nbytes))
+            with server.sampling_memory() as samples:
+                call()
+            lines.append((f"peak of a request to `{route}`", max(samples) - resident, "its body", x.nbytes))
     rows = ((what, f"{a / MIB:,.0f}", beside, f"{b / MIB:,.0f}", f"{a / b:.2f}×") for what, a, beside, b in lines)
-    legend = f"The fixed amount is {fixed / MIB:,.0f} MiB: a server with one of the blocks, less that block."
+    legend = f"The fixed amount is {fixed / MIB:,.0f} MiB: a server with its two workers and one of the modules, less that module."
     return f"### Memory\n\n{legend}\n\n{table(('resident memory', 'MiB', 'beside', 'MiB', 'ratio'), rows)}"
 
 
@@ -75,9 +74,3 @@ def _time_transformers() -> float:
     command = [sys.executable, "-c", f"{LOAD_IN_TRANSFORMERS}; import os; os._exit(0)"]
     subprocess.run(command, env=os.environ | NO_TELEMETRY, capture_output=True, check=True)
     return time.perf_counter() - began
-
-
-def _status(server: Server, field: str) -> int:
-    """In bytes."""
-    (kib,) = re.findall(rf"{field}:\s+(\d+) kB", Path(f"/proc/{server.process.pid}/status").read_text())
-    return int(kib) << 10

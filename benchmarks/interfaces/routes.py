@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from itertools import product
+from itertools import cycle, product
 from typing import NamedTuple
 
 import torch
@@ -13,9 +13,10 @@ from benchmarks.interfaces import FEW_ROWS, LAYER, MANY_ROWS, MODEL
 from benchmarks.layers import Layer
 from benchmarks.processes import Server, gatedffn
 from benchmarks.serving.contenders import BODIES, OCTETS, US, inference_request, read_floats, request_for
-from benchmarks.timing import table
+from benchmarks.timing import microseconds, race, table
+from gatedffn.client import Client
 from gatedffn.loader import find_modules
-from gatedffn_kernels import reference
+from gatedffn_kernels import FusedExperts, reference
 
 SECONDS, REPEATS = 1, 2
 SMALL_LAYER = "88x232"
@@ -109,6 +110,29 @@ def many_modules() -> str:
 
     with gatedffn(MODEL) as server:
         return _section("Traffic spread over SmolLM2", (f"{len(paths)} modules", "one"), trials(server), "rows")
+
+
+def mixture() -> str:
+    """Through the Python client, since wrk would send the same ids each time."""
+    source = "random:swiglu:1536x640x96:bfloat16"
+    experts, lines = FusedExperts(find_modules([source])[0].load()), []
+    with gatedffn(source) as server, Client(server.url) as client:
+        for rows in (1, 4, 24, 300):
+            x = torch.randn(rows, experts.spec.d_model).bfloat16()
+            routes = cycle([torch.rand(rows, experts.spec.experts).topk(8) for _ in range(32)])
+
+            def served(x: Tensor = x, routes: Iterator[tuple[Tensor, Tensor]] = routes) -> object:
+                weights, ids = next(routes)
+                return client.ffn(x, expert_ids=ids, expert_weights=weights)
+
+            def alone(x: Tensor = x, routes: Iterator[tuple[Tensor, Tensor]] = routes) -> object:
+                weights, ids = next(routes)
+                return experts(x, ids, weights)
+
+            times = race({"served": served, "alone": alone}, seconds=1.5)
+            lines.append((rows, *map(microseconds, times.values()), f"{times['served'] / times['alone']:.2f}×"))
+    legend = f"`{source}`, top 8, with bfloat16 rows and new ids at each call."
+    return f"### A mixture\n\n{legend}\n\n{table(('rows', 'served, µs', 'the kernel alone, µs', 'ratio'), lines)}"
 
 
 def _binary_inference(x: Tensor) -> wrk.Request:

@@ -21,6 +21,7 @@ parser.add_argument("--clients", nargs="+", type=int, choices=CLIENTS, default=C
 parser.add_argument("--layers", nargs="+", default=LAYERS, metavar="D_MODELxD_FF", help="--tune a new one first")
 parser.add_argument("--seconds", type=int, default=SECONDS, help="of each run")
 parser.add_argument("--repeats", type=int, default=REPEATS, help="the best run counts")
+parser.add_argument("--against", metavar="CHECKOUT", help="also time the gatedffn in this folder")
 parser.add_argument("--chart", type=Path, metavar="FILE.svg")
 parser.add_argument("--tune", action="store_true", help="try the peers' settings, and write the best to settings.csv")
 given = parser.parse_args()
@@ -29,7 +30,7 @@ cells = [Cell(*each) for each in product(given.layers, given.rows, given.bodies,
 if given.tune:
     tune(given.only, cells, given.seconds, given.repeats)
 else:
-    results = compare(given.only, cells, given.seconds, given.repeats)
+    results = compare([*given.only, *filter(None, [given.against])], cells, given.seconds, given.repeats)
     print(report(results))
     if given.chart:
         given.chart.write_text(draw(results), "utf-8")

@@ -25,6 +25,7 @@ RIVALS = {  # in each cell we are set against the best of a group
 
 
 def compare(names: Sequence[str], cells: Sequence[Cell], seconds: int, repeats: int) -> Results:
+    """A name that is none of NAMES is the folder of another checkout of gatedffn."""
     results = {}
     for size, its_cells in groupby(cells, lambda cell: cell.layer):
         layer = Layer.seeded(size)
@@ -46,7 +47,7 @@ def report(results: Results) -> str:
             rates[US].per_second / max(rates[name].per_second for name in group if name in rates)
             for rates in results.values()
         ]
-        for title, group in RIVALS.items()
+        for title, group in (RIVALS | {"the other checkout": set(names) - set(NAMES)}).items()
         if US in names and not group.isdisjoint(names)
     }
     if ratios:
@@ -57,7 +58,7 @@ def report(results: Results) -> str:
 
 
 def label(name: str) -> str:
-    return PEERS[name].label if name in PEERS else name
+    return PEERS[name].label if name in PEERS else name if name == US else "the other checkout"
 
 
 def _run_cell(
@@ -66,8 +67,9 @@ def _run_cell(
     x, entries = layer.rows(cell.rows), {}
     with ExitStack() as running:
         for name in names:
-            if name == US:
-                kind, start = US, processes.gatedffn(path)
+            if name not in PEERS:
+                sources = {} if name == US else {"PYTHONPATH": f"{name}/service:{name}/kernels"}
+                kind, start = US, processes.launch_gatedffn(path, env=sources)
             else:
                 setting = UNTUNED if name == "fastapi" else read_settings()[name, cell]
                 kind, start = PEERS[name].server, PEERS[name].launch(path, setting)

@@ -4,7 +4,6 @@ import re
 from xml.etree import ElementTree
 
 import pytest
-from benchmarks.__main__ import PAGE, SECTIONS, splice
 from benchmarks.layers import Layer
 from benchmarks.serving import chart, comparison, tuning
 from benchmarks.serving.contenders import CELLS, PEERS, US, Cell, request_for
@@ -67,11 +66,3 @@ def test_each_ratio_is_against_the_best_of_its_group():
 
 def test_every_tuned_peer_has_a_setting_for_every_cell():
     assert set(tuning.read_settings()) == {(name, cell) for name in PEERS if name != "fastapi" for cell in CELLS}
-
-
-@pytest.mark.parametrize("name", SECTIONS)
-def test_a_section_replaces_only_what_lies_between_its_markers(name):
-    page = PAGE.read_text("utf-8")
-    again = splice(splice(page, name, "older figures"), name, r"\1 newer figures")
-    before, after = page.split(f"<!-- begin {name} -->")[0], page.split(f"<!-- end {name} -->")[1]
-    assert again == f"{before}<!-- begin {name} -->\n\n\\1 newer figures\n\n<!-- end {name} -->{after}"

@@ -28,6 +28,7 @@ LAST_WORDS_SECONDS = 1  # for a download that is interrupted to remove its parti
 
 class Engine:
     _device: Device
+    _is_loading = False
 
     def __init__(self, start: Start) -> None:
         table = metrics.Table(start.table)
@@ -46,11 +47,11 @@ class Engine:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._supervisor.wait_closed(), SAMPLE_SECONDS)
             self._sample()
-        self._loader.shutdown(wait=False, cancel_futures=True)
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(
-            ctypes.c_ulong(self._loader_thread.ident or 0), ctypes.py_object(SystemExit)
-        )
-        self._loader_thread.join(LAST_WORDS_SECONDS)
+        if self._is_loading:
+            thread = ctypes.c_ulong(self._loader_thread.ident or 0)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
+            self._loader.shutdown(wait=False, cancel_futures=True)
+            self._loader_thread.join(LAST_WORDS_SECONDS)
         logging.shutdown()
         os._exit(0)  # a thread may be deep in a kernel: Python would wait for it, or tear down what it stands on
 
@@ -71,7 +72,14 @@ class Engine:
         raise TypeError(f"unexpected message: {message}")
 
     def _on_loader(self, function: Callable[..., Any], *arguments: object) -> asyncio.Future[Any]:
-        return self._loop.run_in_executor(self._loader, function, *arguments)
+        def run() -> Any:
+            self._is_loading = True
+            try:
+                return function(*arguments)
+            finally:
+                self._is_loading = False
+
+        return self._loop.run_in_executor(self._loader, run)
 
     def _open(self) -> Opened:
         settings = self._settings

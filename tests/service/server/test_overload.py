@@ -91,7 +91,7 @@ def wait_for_rows(server, rows):
 
 def open_request(server, path, body, length=None, content_type="application/x-safetensors"):
     connection = socket.create_connection(("127.0.0.1", server.port), timeout=30)
-    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: {content_type}\r\nContent-Length: {length or len(body)}"
+    head = f"POST {path} HTTP/1.1\r\nContent-Type: {content_type}\r\nContent-Length: {length or len(body)}"
     connection.sendall(head.encode() + b"\r\n\r\n" + body)
     return connection
 
