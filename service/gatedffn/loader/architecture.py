@@ -24,6 +24,7 @@ BASES = (
     "model transformer language_model language_model.model model.language_model model.language_model.model "
     "text_model text_model.model model.text_model decoder.model"
 )
+BOTH_KINDS = {"dense", "sparse"}
 WAY_OUT = "an FFN that is only y = [f(x·w_gate) ⊙ (x·w_up)]·w_down can be served from a module file"
 
 
@@ -54,6 +55,8 @@ class Architecture:
         _check_unaltered(config, family)
         _check_unaltered(self.config, family)
         self.blocks = [block for block in family if self.config.resolve(block.present)]
+        if not self.blocks:
+            raise SetupError(f"{config.label}: this {self.model_type} model has no FFN, so there is nothing to serve")
         self._layers = {block: self._declared_layers(block) for block in self.blocks}
         for block in self.blocks:  # a config's faults come before its tensors'
             self.activation(block)
@@ -89,12 +92,14 @@ class Architecture:
         """
         for base in {place.base for place in found}:
             held = {(place.block, place.layer) for place in found if place.base == base}
-            kinds = {layer: block.layer_kind for block, layer in held if block.layer_kind}
             for block, layers in self._layers.items():
                 paths = {place.path for place in found if place.block is block} or block.paths
-                shown = (place.layer for place in found if place.block.layers == block.layers)
-                for layer in range(1 + max(shown, default=0)) if layers is None else layers:
-                    if (block, layer) not in held and block.layer_kind in (None, kinds.get(layer, block.layer_kind)):
+                if layers is None:
+                    shown = (layer for other, layer in held if other.layers == block.layers)
+                    layers = range(1 + max(shown, default=0))
+                other_kind = {layer for other, layer in held if {other.layer_kind, block.layer_kind} == BOTH_KINDS}
+                for layer in layers:
+                    if (block, layer) not in held and layer not in other_kind:
                         yield from (Place(block, layer, base, path) for path in paths)
 
     def activation(self, block: Block) -> tuple[str, float | None]:
@@ -165,7 +170,7 @@ def _family(config: Config, model_type: str) -> Family:
     if not model_type:
         raise SetupError(f"{config.label} has no model_type, and tensor names do not settle the maths; {WAY_OUT}")
     if model_type in WITHOUT_FFN:
-        raise SetupError(f"{config.label}: {model_type} has no FFN, so there is nothing to serve")
+        return ()
     if model_type in REFUSED:
         raise SetupError(
             f"{config.label}: {model_type} {REFUSED[model_type]}, which gatedffn does not support; "

@@ -152,7 +152,8 @@ def test_settings_that_change_nothing_are_accepted(llama):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model_type": "mamba"}, "mamba has no FFN"),
+        ({"model_type": "mamba"}, "this mamba model has no FFN"),
+        ({"model_type": "granitemoe", "num_local_experts": 0}, "this granitemoe model has no FFN"),
         ({"model_type": "qwen9"}, "model_type 'qwen9' is not among those in docs/models.md; .* module file"),
         ({"model_type": ""}, "has no model_type"),
         ({"model_type": "bitnet"}, "bitnet has a norm inside each FFN"),

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 from transformers import CONFIG_MAPPING, AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_LMS
@@ -17,6 +18,7 @@ from gatedffn.loader.families import ALIASES, FAMILIES, MULTIMODAL, OPEN_WRAPPER
 from support.checkpoints import (
     D_MODEL,
     EXPERTS,
+    HEADS,
     LAYERS,
     SETTINGS,
     TOP_K,
@@ -40,6 +42,11 @@ QUICK = (
 MODEL_TYPES = [
     pytest.param(each, marks=() if each in QUICK.split() else pytest.mark.slow)
     for each in sorted({*FAMILIES, *MULTIMODAL} - WRAPPED_ONLY)
+]
+OTHER_CAUSAL_HEADS = [
+    each
+    for each, causal in CAUSAL_LMS.items()
+    if each in {*FAMILIES, *MULTIMODAL} and causal != next(heads[each] for heads in HEADS if each in heads)
 ]
 
 # Each key that any family reads gets its own activation, so a row that reads the wrong key gives the wrong result.
@@ -81,10 +88,10 @@ EXCEPTIONS = {
 }
 
 
-def skeleton(config, head):
+def skeleton(build, config):
     """A model with random weights, but small stand-ins for the large tensors, which are no FFN's."""
     with torch.device("meta"):
-        model = model_class(config, head)(config)
+        model = build(config)
     for module in model.modules():
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             if tensor.numel() > 100_000:
@@ -106,7 +113,8 @@ def layer_of(name):
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_a_headless_model_whose_config_leaves_out_the_ffn_settings_is_served(tmp_path, model_type):
-    model = skeleton(tiny_config(model_type), head=False)
+    config = tiny_config(model_type)
+    model = skeleton(model_class(config, head=False), config)
     model.save_pretrained(tmp_path)
     edit_config(tmp_path, drop=(*ACTIVATIONS, *BIAS_KEYS, *OTHER_MATHS, "dense_act_fn", "is_gated_act"))
     assert_blocks_match(find_modules([str(tmp_path)]), model)
@@ -114,7 +122,8 @@ def test_a_headless_model_whose_config_leaves_out_the_ffn_settings_is_served(tmp
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_a_model_with_every_setting_changed_is_served_in_both_formats_unless_it_lacks_a_layer(tmp_path, model_type):
-    model = skeleton(unusual_config(model_type), head=True)
+    config = unusual_config(model_type)
+    model = skeleton(model_class(config), config)
     model.save_pretrained(published := tmp_path / "published")
     model.save_pretrained(in_memory := tmp_path / "in_memory", save_original_format=False)
 
@@ -137,6 +146,18 @@ def test_a_model_with_every_setting_changed_is_served_in_both_formats_unless_it_
     for name in lost:
         with pytest.raises(SetupError, match=f"no tensors for {name}"):
             find_modules([str(published)], only=[name])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", OTHER_CAUSAL_HEADS)
+def test_a_types_causal_model_is_served_where_its_usual_head_is_another(tmp_path, model_type):
+    config = tiny_config(model_type, is_decoder=True)
+    causal = getattr(transformers, CAUSAL_LMS[model_type])
+    model = skeleton(
+        causal, config if isinstance(config, causal.config_class) else config.get_text_config(decoder=True)
+    )
+    model.save_pretrained(tmp_path)
+    assert_blocks_match(find_modules([str(tmp_path)]), model)
 
 
 def test_four_in_five_of_transformers_causal_models_are_served_and_the_rest_have_a_cause():
