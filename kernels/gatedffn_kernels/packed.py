@@ -8,10 +8,10 @@ from gatedffn_kernels import backends
 from gatedffn_kernels.arrays import FLOATS, Array, dtype_name
 from gatedffn_kernels.backends import BackendName
 from gatedffn_kernels.errors import InputError
+from gatedffn_kernels.spec import NOT_HELD
 from gatedffn_kernels.weights import Weights
 
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-SKIPPED, NOT_HELD = -1, -2  # slots
 
 
 class Packed:
@@ -49,9 +49,8 @@ class PackedExperts(Packed):
     def __init__(self, weights: Weights, backend: BackendName) -> None:
         super().__init__(weights, backend)
         self.kernel = backends.load(backend).Experts(weights)
-        slot_of = {-1: SKIPPED} | {each: slot for slot, each in enumerate(weights.expert_ids)}
-        self._slots = np.array([slot_of.get(each, NOT_HELD) for each in range(-2, max(slot_of) + 2)], np.int32)
-        self._device_slots = torch.from_numpy(self._slots).to(self.device)  # by id + 2; both ends are NOT_HELD
+        self._slots = np.array(self.spec.slot_table(), np.int32)
+        self._device_slots = torch.from_numpy(self._slots).to(self.device)
 
     def run(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         self._check_rows(x)

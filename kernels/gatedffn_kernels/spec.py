@@ -17,6 +17,7 @@ ROLES = ("gate", "up", "down")
 TENSOR_NAMES = tuple(
     name for role in ROLES for name in (f"w_{role}", f"b_{role}", f"{role}_proj.weight", f"{role}_proj.bias")
 )
+SKIPPED, NOT_HELD = -1, -2  # the slots of the id −1, and of any other id that a mixture does not hold
 CLAMP_OPTIONS = ("limit", "clamp", "up_offset")
 FLOAT_FORMATS = ("float32", "bfloat16", "float16", "float64")
 QUANTIZED_FORMATS = ("int8", "fp8", "int4", "mxfp4", "nvfp4")
@@ -103,9 +104,19 @@ class Spec:
         """Of one expert, as a dense module."""
         return Spec(self.activation, self.gated, self.d_model, self.d_ff, self.d_out, self.format, self.clamps)
 
-    def __str__(self) -> str:
+    def slot_table(self) -> list[int]:
+        """Each expert id's slot, at id + 2. Both ends stand for all the ids beyond them."""
+        slots = {-1: SKIPPED} | {each: slot for slot, each in enumerate(self.expert_ids)}
+        return [slots.get(each, NOT_HELD) for each in range(-2, max(slots) + 2)]
+
+    @property
+    def held_experts(self) -> str:
+        """As people read it: "32", or "8 of 32"; nothing if it is dense."""
         held = len(self.expert_ids)
-        experts = self.experts and f"{'' if held == self.experts else f'{held} of '}{self.experts} experts"
+        return f"{held} of {self.experts}" if self.experts and held < self.experts else str(self.experts or "")
+
+    def __str__(self) -> str:
+        experts = self.experts and f"{self.held_experts} experts"
         sizes = f"{self.d_model} → {self.d_ff} → {self.d_out}"
         return ", ".join(filter(None, (self.variant, str(self.clamps), experts, sizes, self.format)))
 

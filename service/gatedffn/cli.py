@@ -52,8 +52,8 @@ def inspect(
     from gatedffn.commands import inspect as inventory
     from gatedffn.loader import find_modules
 
-    rows = [inventory.describe_block(block, quantize) for block in find_modules(sources, only or (), activation)]
-    typer.echo(inventory.as_json(rows) if as_json else inventory.as_table(rows))
+    show = inventory.as_json if as_json else inventory.as_table
+    typer.echo(show(find_modules(sources, only or (), activation), quantize))
 
 
 @app.command(context_settings=FROM_ENVIRONMENT)

@@ -9,9 +9,9 @@ from gatedffn.errors import InvalidError
 from gatedffn.jobs import MAX_TOP_K, SLOT
 from gatedffn.messages import ModuleSpec
 from gatedffn.server.exchange import Exchange
+from gatedffn_kernels.spec import NOT_HELD, SKIPPED
 
 ROUTING = ("expert_ids", "expert_weights")
-SKIPPED, NOT_HELD = -1, -2
 CHECKING_BYTES = 48  # for each id: itself, its weight, and the copies made here
 IDS_SHOWN = 8
 
@@ -81,11 +81,7 @@ def _find_slots(module: ModuleSpec, ids: Array) -> Array:
 
 @lru_cache(maxsize=1024)
 def _slot_table(module: ModuleSpec) -> Array:
-    """Each id's slot, at id + 2. Both ends stand for all the ids beyond them."""
-    held = module.spec.expert_ids
-    table = np.full(max(held) + 4, NOT_HELD, SLOT)
-    table[np.array([-1, *held]) + 2] = [SKIPPED, *range(len(held))]
-    return table
+    return np.array(module.spec.slot_table(), SLOT)
 
 
 def _first(name: str, values: Array, faulty: Array) -> str:
