@@ -1,75 +1,51 @@
-"""SwiGLU in bfloat16 beside its peers, and each target beside what was measured."""
+"""A dense SwiGLU layer in bfloat16 beside its peers."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from importlib.util import find_spec
 from statistics import geometric_mean
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.layers import Layer
+from benchmarks.gpu.layers import Layer
 from benchmarks.timing import microseconds, table
-from gatedffn.codecs import BFLOAT16
 from gatedffn.commands.measure import Stopwatch, TorchFFN, stopwatch
-from gatedffn.engine.accuracy import Probe
-from gatedffn_kernels import ACTIVATIONS, FusedFFN, Weights, gpu
-from gatedffn_kernels.arrays import to_array, to_tensor
+from gatedffn_kernels import FusedFFN, Weights, gpu
+from gatedffn_kernels.formulas import silu
 from gatedffn_kernels.parameters import NO_PARAMETER
 
-EAGER, OURS, INT8, UNGRAPHED = "eager torch", "ours", "ours, int8", "ours, no graph"
-(SILU,) = (each for each in ACTIVATIONS if each.name == "silu")
-
-
-class Cell(NamedTuple):
-    size: str
-    rows: int
-    seconds: dict[str, float]
-    of_bandwidth: float
-    of_flops: float
-
-    @property
-    def best_peer(self) -> float:
-        return min(seconds for name, seconds in self.seconds.items() if name not in (OURS, INT8, UNGRAPHED))
-
-    def speed_up(self, ours: str = OURS) -> float:
-        return self.best_peer / self.seconds[ours]
+EAGER, OURS, UNGRAPHED = "eager torch", "ours", "ours, no graph"
+SPEED_UP = "best peer ÷ ours"
 
 
 def report(device: torch.device, sizes: Sequence[str], row_counts: Sequence[int]) -> str:
     watch = stopwatch(device)
-    cells = [cell for size in sizes for cell in _measure(size, row_counts, watch)]
-    header = ("layer", "rows", *cells[0].seconds, "best peer ÷ ours", "of copy bandwidth", "of cuBLAS's rate")
-    lines = (
-        (
-            *each[:2],
-            *map(microseconds, each.seconds.values()),
-            f"{each.speed_up():.2f}",
-            *map("{:.0%}".format, each[3:]),
-        )
-        for each in cells
+    lines = [line for size in sizes for line in _measure(Layer(size, device), row_counts, watch)]
+    mean = geometric_mean(float(line[SPEED_UP]) for line in lines)
+    return (
+        f'SwiGLU in bfloat16. All but "{EAGER}" and "{UNGRAPHED}" are replayed as CUDA graphs. '
+        f"The geometric mean of {SPEED_UP} is {mean:.2f}.\n\n{table(lines[0], map(dict.values, lines))}"
     )
-    method = "µs for a call on an idle GPU with L2 flushed. All but the first and last are replayed as CUDA graphs."
-    return f"{method}\n\n{table(header, lines)}\n\n{table(('', 'target', 'measured', ''), _targets(cells))}"
 
 
-def _measure(size: str, row_counts: Sequence[int], watch: Stopwatch) -> Iterator[Cell]:
-    weights = Weights.named(Layer.seeded(size).tensors, "swiglu").to(watch.device)
-    quantized = weights.quantized()
-    probe, int8_probe = Probe(weights), Probe(quantized)
-    ours = FusedFFN(weights, backend="triton")
-    contenders = _peers(weights) | {OURS: ours, INT8: FusedFFN(quantized, backend="triton"), UNGRAPHED: ours}
-    copy_seconds, peak_flops = watch.copy_seconds(weights.nbytes), watch.peak_flops(torch.bfloat16)
+def _measure(layer: Layer, row_counts: Sequence[int], watch: Stopwatch) -> Iterator[dict[str, object]]:
+    peers, ours = _peers(layer.weights), FusedFFN(layer.weights, backend="triton")
+    copy_seconds, peak_flops = watch.copy_seconds(layer.weights.nbytes), watch.peak_flops(torch.bfloat16)
     for rows in row_counts:
         torch.compiler.reset()  # or it would stop compiling after a few shapes
-        x, seconds = to_tensor(probe.rows(BFLOAT16, rows)).to(watch.device), {}
-        for name, ffn in contenders.items():
-            (int8_probe if name == INT8 else probe).verify(to_array(ffn(x)))
-            seconds[name] = (watch.seconds if name in (EAGER, UNGRAPHED) else watch.graphed_seconds)(partial(ffn, x))
-        flops = rows * weights.spec.flops_per_row / seconds[OURS]
-        yield Cell(size, rows, seconds, copy_seconds / seconds[OURS], flops / peak_flops)
+        seconds = {
+            name: layer.seconds(ffn, rows, watch.seconds if name in (EAGER, UNGRAPHED) else watch.graphed_seconds)
+            for name, ffn in (peers | {OURS: ours, UNGRAPHED: ours}).items()
+        }
+        yield {
+            "layer": layer.size,
+            "rows": rows,
+            **{name: microseconds(each) for name, each in seconds.items()},
+            SPEED_UP: f"{min(map(seconds.get, peers)) / seconds[OURS]:.2f}",
+            "of copy bandwidth": f"{copy_seconds / seconds[OURS]:.0%}",
+            "of cuBLAS's rate": f"{rows * ours.spec.flops_per_row / seconds[OURS] / peak_flops:.0%}",
+        }
 
 
 def _peers(weights: Weights) -> dict[str, Callable[[Tensor], Tensor]]:
@@ -87,7 +63,7 @@ def _peers(weights: Weights) -> dict[str, Callable[[Tensor], Tensor]]:
 
     peers = {
         EAGER: eager,
-        "cuBLAS + one kernel": around(lambda gate, up: gpu.elementwise(SILU.value, gate, NO_PARAMETER, [up])),
+        "cuBLAS + one kernel": around(lambda gate, up: gpu.elementwise(silu, gate, NO_PARAMETER, [up])),
         "torch.compile": torch.compile(merged, dynamic=False, backend="inductor" if w_up.is_cuda else "eager"),
     }
     if w_up.is_cuda and find_spec("liger_kernel"):
@@ -95,20 +71,3 @@ def _peers(weights: Weights) -> dict[str, Callable[[Tensor], Tensor]]:
 
         peers["Liger"] = around(LigerSiLUMulFunction.apply)
     return peers
-
-
-def _targets(cells: Sequence[Cell]) -> Iterator[tuple[str, ...]]:
-    small = [each for each in cells if each.size != cells[-1].size and each.rows <= 256]
-    large = [each for each in cells if each.size == cells[-1].size]
-    narrow = [each for each in large if each.rows <= 64]
-    speed_ups = [each.speed_up() for each in cells]
-    for what, target, values in (
-        ("eager torch ÷ ours, small layers to 256 rows", 3, [c.seconds[EAGER] / c.seconds[OURS] for c in small]),
-        ("best peer ÷ ours, geometric mean", 1.15, [geometric_mean(speed_ups)]),
-        ("best peer ÷ ours, every cell", 0.97, speed_ups),
-        ("best peer ÷ our int8, largest layer to 64 rows", 1.8, [each.speed_up(INT8) for each in narrow]),
-        ("share of copy bandwidth, largest layer to 64 rows", 0.85, [each.of_bandwidth for each in narrow]),
-        ("share of cuBLAS's rate, largest layer and batch", 0.85, [max(large, key=lambda each: each.rows).of_flops]),
-    ):
-        if values:
-            yield what, f"{target:.2f}", f"{min(values):.2f}", "met" if min(values) >= target else "MISSED"

@@ -1,7 +1,8 @@
 """Seeded SwiGLU layers on the device, dense or mixtures, with inputs and their float64 results."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -44,7 +45,7 @@ class Layer:
     def packed(self) -> PackedWeights:
         return PackedWeights.of(self.weights)
 
-    def kernel(self, gpu: Gpu | None = None):
+    def kernel(self, gpu: Gpu | None = None) -> Callable[..., Tensor]:
         """Our kernel, as a function from `inputs` to y."""
         if self.experts:
             return Experts(self.packed, gpu)
@@ -59,6 +60,12 @@ class Layer:
             return (x,)
         scores, ids = torch.rand(rows, self.experts, generator=seed, device=self.device).topk(self.picks)
         return x, ids.int(), scores.softmax(dim=1)
+
+    def seconds(self, kernel: Callable[..., Tensor], rows: int, time: Callable[[Callable], float]) -> float:
+        """What `time` gives for a call, once its result has been checked."""
+        call = partial(kernel, *self.inputs(rows))
+        self.verify(call())
+        return time(call)
 
     def verify(self, y: Tensor) -> None:
         """Raises unless y is the result for `inputs(len(y))`."""

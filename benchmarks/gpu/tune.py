@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import geometric_mean
@@ -134,15 +133,13 @@ def _seconds(gpu: Gpu, cells: Sequence[Cell], watch: Stopwatch, tried: Tile) -> 
     """The geometric mean over the cells; infinite if the tile is too large for the GPU, wrong, or spills."""
     known = set(_loaded_kernels())
     try:
-        calls = [partial(layer.kernel(gpu), *layer.inputs(rows)) for layer, rows in cells]
-        for (layer, _), call in zip(cells, calls, strict=True):
-            layer.verify(call())
+        seconds = [layer.seconds(layer.kernel(gpu), rows, watch.graphed_seconds) for layer, rows in cells]
         if any(kernel.n_spills for kernel in _loaded_kernels() if kernel not in known):
             raise RuntimeError("it spills registers")
     except Exception as error:
         print(f"{_line(tried)}: {error!r:.200}", file=sys.stderr)
         return torch.inf
-    return geometric_mean(map(watch.graphed_seconds, calls))
+    return geometric_mean(seconds)
 
 
 def _loaded_kernels() -> list[CompiledKernel]:

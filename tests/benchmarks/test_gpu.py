@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from benchmarks.gpu import kernels, served, tune
+from benchmarks.gpu import formats, kernels, mixtures, served, tune
 from benchmarks.gpu.layers import Layer
 
 from gatedffn.commands import measure
@@ -35,11 +35,25 @@ def test_tuning_keeps_a_faster_tile_refuses_a_wrong_one_and_leaves_the_other_lin
     assert ",24," in capsys.readouterr().err
 
 
-def test_the_kernel_table_has_every_peer_and_every_target(monkeypatch):
-    monkeypatch.setattr(measure, "SECONDS", 0)
-    text = kernels.report(DEVICE, ["8x16", "16x8"], [2])
-    assert "| eager torch | cuBLAS + one kernel | torch.compile |" in text
-    assert text.count("| MISSED |") + text.count("| met |") == 6
+@pytest.mark.parametrize(
+    ("step", "size", "columns"),
+    [
+        (kernels, "8x16", "| eager torch | cuBLAS + one kernel | torch.compile | ours |"),
+        (mixtures, "8x16x3x2", "| grouped_mm | ours |"),
+        (formats, "8x16", "| bfloat16 | int8 | fp8 | int4 | mxfp4 | nvfp4 |"),
+    ],
+    ids=["kernels", "mixtures", "formats"],
+)
+def test_each_table_has_every_contender(step, size, columns, monkeypatch):
+    monkeypatch.setattr(measure.Stopwatch, "seconds", lambda watch, call: 1e-5)
+    header, _, line = step.report(DEVICE, [size], [2]).splitlines()[-3:]
+    assert columns in header
+    assert line.startswith(f"| {size} | 2 | 10.0 |")
+
+
+def test_a_wrong_result_is_not_timed():
+    with pytest.raises(ArithmeticError, match="2 rows of 8x16 in bfloat16 are off"):
+        Layer("8x16", DEVICE).seconds(lambda x: x, 2, pytest.fail)
 
 
 def test_every_server_answers_under_load(monkeypatch):
