@@ -15,7 +15,6 @@ TABLES = {
     "modules": routes.many_modules,
     "mixture": routes.mixture,
     "client": clients.python_client,
-    "offload": clients.offloaded_model,
     "start-up": resources.start_up,
     "memory": resources.memory,
 }

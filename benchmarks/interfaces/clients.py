@@ -1,28 +1,28 @@
-"""The server as Python sees it: through the client, and under a transformers model."""
+"""What a call costs in Python, with gatedffn's clients and with others."""
 
-import copy
+import asyncio
+import statistics
+import time
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import httpx
 import numpy as np
 import safetensors.numpy
 import torch
 import tritonclient.http
-from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import wrk
-from benchmarks.interfaces import FEW_ROWS, LAYER, MANY_ROWS, MODEL
+from benchmarks.interfaces import FEW_ROWS, LAYER, MANY_ROWS
 from benchmarks.layers import Layer
-from benchmarks.processes import gatedffn
-from benchmarks.timing import microseconds, race, table
-from gatedffn.client import Client
+from benchmarks.timing import microseconds, table
+from gatedffn.client import AsyncClient, Client
 from gatedffn.codecs import Array, binary
-from gatedffn.remote import offload
 
-PROMPT = "The feed-forward block of a transformer works like this: "
-NEW_TOKENS, PROMPT_TOKENS = 16, 300
+ROUNDS = 5
+CALLS = {FEW_ROWS: 200, MANY_ROWS: 8}  # in a round, one after another
+
+Calls = Callable[[Array, int], Array]  # makes this many calls, and returns the last result
 
 
 def python_client() -> str:
@@ -30,55 +30,55 @@ def python_client() -> str:
     with (
         layer.served() as server,
         Client(server.url) as client,
+        asyncio.Runner() as runner,
         httpx.Client(base_url=server.url, trust_env=False) as http,
         tritonclient.http.InferenceServerClient(f"127.0.0.1:{server.port}") as triton,
     ):
-        for rows in (FEW_ROWS, MANY_ROWS):
+        async_client = AsyncClient(server.url)
+        contenders: dict[str, Calls] = {
+            "`Client`": partial(_repeat, client.ffn),
+            "`AsyncClient`": lambda x, count: runner.run(_repeat_async(async_client, x, count)),
+            "httpx": partial(_repeat, partial(_by_httpx, http)),
+            "tritonclient": partial(_repeat, partial(_by_triton, triton)),
+        }
+        for rows, count in CALLS.items():
             x = layer.rows(rows)
-            calls = {
-                "Client": partial(client.ffn, x.numpy()),
-                "httpx": partial(_by_httpx, http, x.numpy()),
-                "tritonclient": partial(_by_triton, triton, x.numpy()),
-            }
-            for name, call in calls.items():
-                wrk.check_answer(name, torch.tensor(call()), layer.exact(x)[0])
-            ours, *peers = race(calls, seconds=0.6).values()
-            lines.append((rows, *map(microseconds, (ours, *peers)), *(f"{each / ours:.2f}×" for each in peers)))
-    header = ("rows", "`Client`, µs", "httpx, µs", "tritonclient, µs", "speed ÷ httpx", "speed ÷ tritonclient")
-    return f"### The Python client\n\n{table(header, lines)}"
+            for name, calls in contenders.items():
+                wrk.check_answer(name, torch.tensor(calls(x.numpy(), 1)), layer.exact(x)[0])
+            rounds = [{name: _time(each, x.numpy(), count) for name, each in contenders.items()} for _ in range(ROUNDS)]
+            cpu, wall = ({name: statistics.median(r[name][i] for r in rounds) for name in contenders} for i in (0, 1))
+            for name in contenders:
+                share = f"{cpu[name] / cpu['tritonclient']:.2f}×"
+                lines.append((rows, name, microseconds(cpu[name]), share, microseconds(wall[name])))
+        runner.run(async_client.close())
+    header = ("rows", "client", "the caller's CPU, µs", "÷ tritonclient's", "latency, µs")
+    return f"### The Python clients, on {LAYER} with float32 rows\n\n{table(header, lines)}"
 
 
-@torch.no_grad()
-def offloaded_model() -> str:
-    prompt, lines = AutoTokenizer.from_pretrained(MODEL)(PROMPT, return_tensors="pt").input_ids, []
-    long_prompt = prompt.repeat(1, PROMPT_TOKENS)[:, :PROMPT_TOKENS]
-    with gatedffn(MODEL) as server, Client(server.url) as client:
-        for dtype in ("float32", "bfloat16"):
-            local = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
-            remote = offload(copy.deepcopy(local), client)
-            # In bfloat16, rounding alone can change a token.
-            if dtype == "float32" and not _generate(remote, prompt).equal(_generate(local, prompt)):
-                raise RuntimeError("the offloaded model generates other tokens")
-            for task, tokens, work in (
-                (f"generate {NEW_TOKENS} tokens", NEW_TOKENS, partial(_generate, ids=prompt)),
-                (f"read {PROMPT_TOKENS} tokens", PROMPT_TOKENS, lambda model: model(long_prompt, logits_to_keep=1)),
-            ):
-                ours, peer = race({"remote": partial(work, remote), "local": partial(work, local)}).values()
-                lines.append((task, dtype, f"{tokens / ours:,.0f}", f"{tokens / peer:,.0f}", f"{peer / ours:.2f}×"))
-    header = ("task", "dtype", "offloaded, tokens/s", "local transformers, tokens/s", "ratio")
-    return f"### SmolLM2 under `offload`\n\n{table(header, lines)}"
+def _time(calls: Calls, x: Array, count: int) -> tuple[float, float]:
+    """A call's CPU time in this thread, the system's included, and its wall time."""
+    cpu, wall = time.thread_time(), time.perf_counter()
+    calls(x, count)
+    return (time.thread_time() - cpu) / count, (time.perf_counter() - wall) / count
+
+
+def _repeat(call: Callable[[Array], Array], x: Array, count: int) -> Array:
+    for _ in range(count):
+        y = call(x)
+    return y
+
+
+async def _repeat_async(client: AsyncClient, x: Array, count: int) -> Array:
+    for _ in range(count):
+        y = await client.ffn(x)
+    return y
 
 
 def _by_httpx(http: httpx.Client, x: Array) -> Array:
-    answer = http.post("/ffn", content=safetensors.numpy.save({"x": x}), headers={"content-type": binary.MEDIA_TYPE})
-    return safetensors.numpy.load(answer.raise_for_status().content)["y"]
+    response = http.post("/ffn", content=safetensors.numpy.save({"x": x}), headers={"content-type": binary.MEDIA_TYPE})
+    return safetensors.numpy.load(response.raise_for_status().content)["y"]
 
 
 def _by_triton(triton: tritonclient.http.InferenceServerClient, x: Array) -> Array:
     given = tritonclient.http.InferInput("x", x.shape, "FP32").set_data_from_numpy(x)
     return np.asarray(triton.infer("layer", [given]).as_numpy("y"))
-
-
-def _generate(model: Any, ids: Tensor) -> Any:
-    lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
-    return model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)

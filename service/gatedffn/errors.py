@@ -17,6 +17,10 @@ class UnreachableError(GatedFFNError):
     """No answer came from the server: the connection failed or timed out, or a proxy could not reach it."""
 
 
+class OffloadError(GatedFFNError):
+    """The servers' modules cannot stand in for a model's FFNs, or an offloaded model cannot do what was asked."""
+
+
 class APIError(GatedFFNError):
     """An answer other than success: `{"code": …, "detail": …}` under an HTTP status."""
 

@@ -12,12 +12,14 @@ import torch
 
 from gatedffn import errors
 from gatedffn.client import AsyncClient, Client
-from support.maths import assert_rows_close, exact, expected_ffn, random_rows, random_tensors
+from gatedffn.loader import find_modules
+from support.maths import assert_rows_close, exact, expected_experts, expected_ffn, random_rows, random_tensors
 from support.server import serving
 
 KEY = "client-key"
 GATED = random_tensors(8, 24, biases=True)
 PLAIN = random_tensors(8, 16, 3, gated=False, seed=2)
+MIXTURE = "random:geglu:8x16x4"
 ODD_NAME = "a b&c#d?é%41"
 
 
@@ -27,7 +29,7 @@ def server(tmp_path_factory):
     files = [folder / "gated.safetensors", folder / f"{ODD_NAME}.safetensors"]
     safetensors.torch.save_file(GATED, files[0], {"activation": "silu"})
     safetensors.torch.save_file(PLAIN, files[1], {"activation": "relu"})
-    with serving(*files, "--store", store, "--backend", "torch", "--max-body", "2MiB", key=KEY) as server:
+    with serving(*files, MIXTURE, "--store", store, "--backend", "torch", "--max-body", "2MiB", key=KEY) as server:
         yield server
 
 
@@ -83,6 +85,26 @@ def test_rows_are_split_beside_posted_weights_but_weights_past_the_limit_raise(c
     assert_rows_close(client.ffn(x, "swiglu", weights=GATED), expected_ffn(GATED, "silu", x)[0])
     with pytest.raises(errors.TooLargeError, match="--max-body"):
         client.ffn(x[:3], "swiglu", weights=random_tensors(8, 1 << 15))
+
+
+@pytest.mark.parametrize("rows", [3, 40_000])
+def test_a_mixture_takes_strided_routes_and_they_are_split_with_the_rows(client, rows):
+    (mixture,) = find_modules([MIXTURE])
+    x, scores = random_rows(rows, 8), random_rows(2, rows, seed=2).abs().T
+    ids = random_rows(rows, 4, seed=3).argsort()[:, ::2]
+    y = client.ffn(x, module=mixture.name, expert_ids=ids, expert_weights=scores)
+    stacked = {f"w_{role}": getattr(mixture.load(), role).weight for role in ("gate", "up", "down")}
+    assert_rows_close(y, expected_experts(stacked, "gelu", x, ids, scores))
+
+
+def test_the_clamps_go_with_posted_weights_stored_modules_and_activations(client):
+    x, clamps = 4 * random_rows(5, 8), {"limit": 1.5, "clamp": "activation", "up_offset": 1}
+    expected, _ = expected_ffn(GATED, "silu", x, **clamps)
+    assert_rows_close(client.ffn(x, "swiglu", weights=GATED, **clamps), expected)
+    client.put_module("clamped", GATED, "silu", **clamps)
+    assert_rows_close(client.ffn(x, module="clamped"), expected)
+    client.delete_module("clamped")
+    assert client.activation("reglu", [9.0], [-9.0], **clamps).tolist() == [1.5 * (-1.5 + 1)]
 
 
 def test_a_variant_finds_its_module_and_hidden_comes_second(client):
@@ -157,6 +179,7 @@ def test_a_module_is_stored_from_tensors_replaced_from_a_file_and_deleted(client
         (lambda c: c.ffn(np.ones(8), module="gatd"), errors.NotFoundError, "did you mean gated"),
         (lambda c: c.activation("relu", np.zeros(5 << 20)), errors.TooLargeError, "--max-body"),
         (lambda c: c.ffn(np.ones(8), modul="gated"), TypeError, "modul"),
+        (lambda c: c.ffn(np.ones(8), module="gated", digest="0" * 32), errors.WrongWeightsError, "digest"),
         (lambda c: c.delete_module("gated"), errors.ConflictError, "command line"),
         (lambda c: c.activation("relu", np.ones(2, bool)), errors.InvalidError, "x has dtype bool"),
         (lambda c: c.ffn(1, "prelu", weights={"alpha": 1}, alpha=2), errors.InvalidError, "alpha is given twice"),

@@ -78,7 +78,8 @@ def _sample(client: Client, plan: Plan, module: Info, random: np.random.Generato
     if is_binary:
         request = Request("POST", to, binary.encode(tensors))
     else:
-        request = Request("POST", to, [text.encode(tensors | {"x": text.writable("x", x)})], text.MEDIA_TYPE)
+        fields = {name: text.writable(name, tensor) for name, tensor in tensors.items()}
+        request = Request("POST", to, [text.encode(fields)], text.MEDIA_TYPE)
     body = client.fetch(request)
     y = _read_y(body, is_binary)
     if y is None or y.shape != (plan.rows, module["d_out"]) or not np.isfinite(y).all():

@@ -14,11 +14,20 @@ from gatedffn.errors import NotFoundError, SetupError, UnauthorizedError, Unreac
 from support.server import COMMAND, run_command, serving
 
 KEY = "loadtest-key"
+ONLY = ("--only", "[ab].*", "--only", "c.*.[0-5]")  # half of the mixture
 
 
 @pytest.fixture(scope="module")
 def server():
-    with serving("a=random:swiglu:64x192:bfloat16", "b=random:gelu:48x96", "--backend", "torch", key=KEY) as server:
+    with serving(
+        "a=random:swiglu:64x192:bfloat16",
+        "b=random:gelu:48x96",
+        "c=random:swiglu:32x48x12",
+        *ONLY,
+        "--backend",
+        "torch",
+        key=KEY,
+    ) as server:
         yield server
 
 
@@ -56,6 +65,12 @@ def test_a_sound_server_passes_in_each_encoding_and_dtype(server, encoding, dtyp
     assert (results.module["d_model"], results.faults) == (48, [])
 
 
+@pytest.mark.parametrize("encoding", ["binary", "json"])
+def test_a_walk_passes_through_dense_modules_and_a_part_of_a_mixture(server, encoding):
+    results = run(Plan(server.url, rows=3, encoding=encoding, concurrency=[4], walk=True, top_k=2, seconds=0.2))
+    assert (results.modules, results.top_k, results.faults) == (3, 2, [])
+
+
 def test_a_missed_threshold_exits_with_1_and_a_terminal_shows_progress(server):
     screen, terminal = pty.openpty()
     line = [*COMMAND, "loadtest", server.url, "--concurrency", "2", "--seconds", "0.7", "--max-p99-ms", "0.001"]
@@ -74,6 +89,10 @@ def test_mistakes_are_named_before_any_load(server, tmp_path, monkeypatch):
         run(Plan(server.url, module="nothing"))
     with pytest.raises(SetupError, match="--rows is"):
         run(Plan(server.url, rows=10**9))
+    with pytest.raises(SetupError, match="--module matches no module"):
+        run(Plan(server.url, module="d.*", walk=True))
+    with pytest.raises(SetupError, match=r"--top-k is 13, but .* has 12 experts"):
+        run(Plan(server.url, walk=True, top_k=13))
     with pytest.raises(SetupError, match="cannot write"):
         run(Plan(server.url, report=tmp_path / "absent" / "out.html"))
     monkeypatch.delenv("GATEDFFN_API_KEY")
