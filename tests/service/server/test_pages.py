@@ -4,13 +4,15 @@ import json
 import os
 import re
 import subprocess
+from contextlib import contextmanager
 
+import psutil
 import pytest
 import torch
 from playwright.sync_api import expect, sync_playwright
 from safetensors.torch import save_file
 
-from support.maths import EXACT, assert_rows_close, exact, expected_ffn, random_tensors
+from support.maths import EXACT, assert_rows_close, exact, expected_ffn, mp, random_rows, random_tensors
 from support.server import serving
 from support.tools import find_tool
 
@@ -23,26 +25,23 @@ OFFLINE = [
     "--disable-sync",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
-COLUMNS = ["formula", "value", "slope", "lowest", "steepest"]
+COLUMNS = ["formula", "value", "slope", "value_peak", "slope_peak"]
 KEY = "open-sesame"
 HTML_NAME = "<img src=x onerror=alert(1)> it's $(exit) & #1+" + "w" * 60
 WEIGHTS = random_tensors(3, 40, 2)
+WIDE_WEIGHTS = random_tensors(8192, 4, 2)
 ROW = torch.tensor([0.5, -1.0, 2.0])
 
 expect.set_options(timeout=15_000)
 
 
 @pytest.fixture(scope="module")
-def demo():
-    with serving() as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
 def guarded(tmp_path_factory):
-    path = tmp_path_factory.mktemp("modules") / f"{HTML_NAME}.safetensors"
-    save_file(WEIGHTS, path, {"activation": "relu"})
-    with serving(path, key=KEY) as server:
+    folder = tmp_path_factory.mktemp("modules")
+    files = {folder / f"{HTML_NAME}.safetensors": WEIGHTS, folder / "wide.safetensors": WIDE_WEIGHTS}
+    for path, weights in files.items():
+        save_file(weights, path, {"activation": "relu"})
+    with serving(*files, key=KEY) as server:
         yield server
 
 
@@ -59,7 +58,9 @@ def page(browser):
     faults = []
 
     def on_console(message):
-        if message.type == "error" and not re.search(r"status of (401|422|503)", message.text):
+        if message.type == "error" and not re.search(
+            r"status of (401|422|503)|net::ERR_(CONNECTION|EMPTY|SOCKET)", message.text
+        ):
             faults.append(message.text)
 
     def on_request(request):
@@ -79,7 +80,7 @@ def page(browser):
 @pytest.fixture
 def explorer(page, demo):
     page.goto(demo.url)
-    expect(page.locator("#answer")).to_be_visible()
+    expect(page.locator("#response")).to_be_visible()
     expect(page.locator("#readings tr")).to_have_count(3)
     return page
 
@@ -89,12 +90,54 @@ def unlocked(page, guarded):
     page.goto(guarded.url)
     page.get_by_label("API key").fill(KEY)
     page.keyboard.press("Enter")
-    expect(page.locator("#answer")).to_be_visible()
+    expect(page.locator("#response")).to_be_visible()
     return page
 
 
 def shown(number):
-    return f"{float(number):.4g}".replace("-", "−")
+    text = f"{float(number):.4g}" if number == 0 or abs(number) >= 1e-3 else f"{float(number):.3e}"
+    return re.sub(r"\.?0*e-0*", "e-", text).replace("-", "−")
+
+
+def peak(function, near):
+    """The cell for a function's turning point, which mpmath finds."""
+    at = mp.findroot(lambda x: mp.diff(function, x), near)
+    return f"{shown(function(at))} at {shown(at)}"
+
+
+def gelu_gap(x):
+    return EXACT["gelu_tanh"](x, 0) - EXACT["gelu"](x, 0)
+
+
+def set_range(page, low, high):
+    page.get_by_label("From").fill(str(low))
+    page.get_by_label("to", exact=True).fill(str(high))
+
+
+def tick(page, *names):
+    for name in EXACT:
+        page.get_by_label(name, exact=True).set_checked(name in names)
+
+
+def run_copied_curl(page, **env):
+    page.get_by_role("button", name="Copy curl").click()
+    command = page.evaluate("navigator.clipboard.readText()")
+    assert KEY not in command
+    find_tool("curl")
+    return json.loads(subprocess.check_output("sh", input=command.encode(), env={"PATH": os.environ["PATH"], **env}))
+
+
+@contextmanager
+def paused(server):
+    parent = psutil.Process(server.process.pid)
+    processes = [parent, *parent.children(recursive=True)]
+    for process in processes:
+        process.suspend()
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.resume()
 
 
 def expect_reading(page, name, **cells):
@@ -132,15 +175,53 @@ def test_a_curve_is_drawn_where_the_axes_say(explorer):
 @pytest.mark.parametrize(
     ("sight", "name", "cells"),
     [
-        ("ReLU's corner", "relu", {"value": "0", "slope": "0", "lowest": "0", "steepest": "1"}),
-        ("SiLU's dip", "silu", {"lowest": "−0.2785 at −1.28"}),
-        ("Sigmoid's slope", "sigmoid", {"steepest": "0.25 at 0"}),
-        ("The two GELUs", "gelu_tanh", {"value": shown(EXACT["gelu_tanh"](2.7, 0) - EXACT["gelu"](2.7, 0))}),
+        ("ReLU's corner", "relu", {"value": "0", "slope": "0", "value_peak": "0", "slope_peak": "1"}),
+        ("SiLU's dip", "silu", {"value_peak": "−0.2785 at −1.278"}),
+        ("Sigmoid's slope", "sigmoid", {"slope_peak": "0.25 at 0"}),
+        ("The two GELUs", "gelu_tanh", {"value": shown(gelu_gap(2.7))}),
     ],
 )
 def test_each_sight_shows_what_it_names(explorer, sight, name, cells):
     explorer.get_by_role("button", name=sight).click()
     expect_reading(explorer, name, **cells)
+
+
+def test_either_of_two_curves_can_be_subtracted_and_their_largest_gap_is_shown(explorer):
+    tick(explorer, "gelu", "gelu_tanh")
+    set_range(explorer, -4, 4)
+    explorer.get_by_label("Subtract").select_option("gelu")
+    expect_reading(explorer, "gelu_tanh", value_peak=peak(gelu_gap, 2.7))
+    expect(explorer.get_by_role("columnheader", name="Largest gap", exact=True)).to_be_visible()
+    explorer.get_by_label("Subtract").select_option("gelu_tanh")
+    expect_reading(explorer, "gelu", value_peak=peak(lambda x: -gelu_gap(x), 2.7))
+    explorer.get_by_label("gelu", exact=True).uncheck()
+    expect(explorer.locator("#activations .error")).to_contain_text("Tick another activation")
+
+
+def test_curves_that_coincide_are_each_on_top_somewhere(explorer):
+    tick(explorer, "gelu", "gelu_tanh")
+    expect(explorer.locator("#values polyline")).to_have_count(2)
+    on_top = """plot => {
+        for (const curve of plot.querySelectorAll(".curve")) curve.style.pointerEvents = "stroke";
+        const { left, top } = plot.getBoundingClientRect();
+        const hueAt = ({ x, y }) => document.elementFromPoint(left + x, top + y).style.getPropertyValue("--hue");
+        return [...plot.querySelector("polyline").points].map(hueAt);
+    }"""
+    hues = explorer.locator("#values").evaluate(on_top)
+    assert sorted(hues.count(hue) > len(hues) / 4 for hue in set(hues)) == [True, True]
+
+
+@pytest.mark.parametrize(("low", "high"), [(-50, 50), (-1.3, -1.25), (-1e6, 3e5)])
+def test_a_peak_is_exact_at_any_zoom(explorer, low, high):
+    explorer.get_by_role("button", name="SiLU's dip").click()
+    set_range(explorer, low, high)
+    expect(explorer.get_by_label("Read at x")).to_have_attribute(
+        "aria-valuetext", re.compile(r"^(21\.5|−1\.26425|−70500)$")
+    )
+    expect_reading(explorer, "silu", value_peak=peak(lambda x: EXACT["silu"](x, 0), -1.3))
+    curve, plot = (explorer.locator(part).bounding_box() for part in ("#values polyline", "#values"))
+    assert curve["height"] > plot["height"] / 2
+    assert all(label.bounding_box()["x"] >= plot["x"] for label in explorer.locator("#values text").all())
 
 
 def test_a_slider_brings_in_its_activation_and_bends_it(explorer):
@@ -152,11 +233,11 @@ def test_a_slider_brings_in_its_activation_and_bends_it(explorer):
 
 def test_the_range_is_the_users_and_a_backward_one_is_explained(explorer):
     explorer.get_by_label("From").fill("7")
-    expect(explorer.locator("#curves-error")).to_contain_text("the lower one first")
+    expect(explorer.locator("#activations .error")).to_contain_text("the lower one first")
     expect(explorer.locator("#values polyline")).to_have_count(0)
     explorer.get_by_label("to", exact=True).fill("9")
-    expect_reading(explorer, "relu", value="8", lowest="7 at 7")
-    expect(explorer.locator("#curves-error")).to_be_empty()
+    expect_reading(explorer, "relu", value="8", value_peak="7 at 7")
+    expect(explorer.locator("#activations .error")).to_be_empty()
 
 
 def test_the_pointer_moves_the_reading(explorer):
@@ -170,28 +251,68 @@ def test_modules_are_listed_and_filtered(explorer, demo):
     explorer.get_by_label("Filter by name").fill("SwiGLU")
     explorer.get_by_role("radio").check()
     expect(explorer.locator("#curl")).to_have_value(re.compile("module=demo.swiglu"))
+    expect(explorer.locator("#list label:visible small")).to_have_text(re.compile("^swiglu · 4 → 16 → 4 · float32 · "))
+    expect(explorer.get_by_text("No match")).to_be_hidden()
+    explorer.get_by_label("Filter by name").fill("absent")
+    expect(explorer.get_by_text("No match")).to_be_visible()
 
 
-@pytest.mark.parametrize("text", ["0.5, -1, 2", "[[0.5 −1.\n2e0]]", "0.5\t-1\t2\r\n"])
-def test_a_row_gives_its_answer_and_the_share_that_is_dead(unlocked, text):
+def test_a_reload_keeps_the_curves_the_range_and_the_row(explorer):
+    tick(explorer, "relu", "leaky_relu")
+    set_range(explorer, -9, 7)
+    explorer.get_by_label("α").fill("0.5")
+    explorer.get_by_label("Subtract").select_option("relu")
+    explorer.get_by_label("Read at x").fill("100")
+    explorer.get_by_label("Filter by name").fill("swiglu")
+    explorer.get_by_role("radio").check()
+    send(explorer, "1 2 3 4")
+    for _ in ("before", "after"):
+        expect_reading(explorer, "leaky_relu", value="−3.5", value_peak="−4.5 at −9")
+        expect(explorer.locator("#readings tr")).to_have_count(1)
+        expect(explorer.locator("#curl")).to_have_value(re.compile(r"module=demo.swiglu.*\[1,2,3,4]", re.DOTALL))
+        expect(explorer.get_by_role("radio")).to_be_checked()
+        explorer.reload()
+
+
+def test_a_row_is_read_as_people_paste_it(unlocked):
+    row = ROW.numpy()
+    printed = [ROW, ROW[None].bfloat16(), ROW.clone().requires_grad_() * 1, row, row.astype(float), list(row)]
+    others = ["[[0.5 −1.\n2e0]]", "0.5\t-1\t2\r\n", "torch.tensor([.5, -1, 2], device='cuda:0')", str(row)]
+    for text in [*map(repr, printed), *others, "tf.Tensor([0.5 -1. 2.], shape=(1, 3), dtype=float32)"]:
+        send(unlocked, "")
+        expect(unlocked.locator("#response")).to_be_hidden()
+        send(unlocked, text)
+        expect(unlocked.locator("#response"), text).to_be_visible()
+        expect(unlocked.locator("#curl"), text).to_have_value(re.compile(r"\[0\.5,-1,2]"))
+
+
+def test_a_row_gives_its_response_and_the_share_that_is_dead(unlocked):
     y, hidden = expected_ffn(WEIGHTS, "relu", ROW)
     dead = int((hidden == 0).sum())
-    send(unlocked, text)
+    send(unlocked, "0.5, -1, 2")
     expect(unlocked.locator("#y")).to_have_text(f"[{shown(y[0])}, {shown(y[1])}]")
-    expect(unlocked.locator("#hidden-title")).to_contain_text(f"{dead / 0.4:g}% dead")
+    expect(unlocked.locator("#bars-title")).to_contain_text(f"{dead / 0.4:g}% dead")
     bars = {"dead": dead, "positive": int((hidden > 0).sum()), "negative": int((hidden < 0).sum())}
-    assert {kind: unlocked.locator(f"#hidden .{kind}").get_attribute("d").count("M") for kind in bars} == bars
+    assert {kind: unlocked.locator(f"#bars .{kind}").get_attribute("d").count("M") for kind in bars} == bars
 
 
-@pytest.mark.parametrize(("text", "message"), [("1, 2", "takes 4"), ("1, 2, <b>3</b>, 4", "“<b>3</b>” is not")])
-def test_a_wrong_row_is_explained_and_leaves_no_old_answer(explorer, text, message):
-    send(explorer, text)
-    expect(explorer.locator("#probe-error")).to_contain_text(message)
-    expect(explorer.locator("#answer")).to_be_hidden()
+def test_a_wrong_row_is_explained_and_leaves_no_old_response(explorer):
+    messages = {
+        "": "needs 4 numbers, but the row has 0",
+        "1, 2": "needs 4 numbers, but the row has 2",
+        "1, 2, <b>3</b>, 4": "“<b>3</b>” is not",
+        "1, 2, exp(3), 4": "“exp” is not",
+        repr(torch.ones(2000)): "numbers that were left out",
+        "1, 2, 3, 1e300": "float32",
+    }
+    for text, message in messages.items():
+        send(explorer, text)
+        expect(explorer.locator("#modules .error")).to_contain_text(message)
+        expect(explorer.locator("#response")).to_be_hidden()
 
 
 def test_a_name_that_is_html_stays_text(unlocked):
-    expect(unlocked.locator("#list strong")).to_have_text(HTML_NAME)
+    expect(unlocked.locator("#list strong").first).to_have_text(HTML_NAME)
     expect(unlocked.locator("#x-title strong")).to_have_text(HTML_NAME)
     expect(unlocked.locator("main img")).to_have_count(0)
 
@@ -199,14 +320,52 @@ def test_a_name_that_is_html_stays_text(unlocked):
 def test_the_copied_curl_runs_in_a_shell_and_holds_no_key(unlocked):
     send(unlocked, "0.5 -1 2")
     expect(unlocked.locator("#curl")).to_have_value(re.compile(r"0\.5,-1,2"))
-    unlocked.get_by_role("button", name="Copy curl").click()
-    command = unlocked.evaluate("navigator.clipboard.readText()")
-    assert KEY not in command
-    find_tool("curl")
-    env = {"PATH": os.environ["PATH"], "GATEDFFN_API_KEY": KEY}
-    answer = json.loads(subprocess.check_output(["sh", "-c", command], env=env))
-    assert answer["module"] == HTML_NAME
-    assert_rows_close(torch.tensor(answer["y"]), expected_ffn(WEIGHTS, "relu", ROW)[0])
+    response = run_copied_curl(unlocked, GATEDFFN_API_KEY=KEY)
+    assert response["module"] == HTML_NAME
+    assert_rows_close(torch.tensor(response["y"]), expected_ffn(WEIGHTS, "relu", ROW)[0])
+
+
+def test_the_copied_curl_runs_for_a_row_too_long_for_an_argument(unlocked):
+    x = random_rows(8192)
+    unlocked.get_by_role("radio", name="wide").check()
+    send(unlocked, str(x.tolist()))
+    expect(unlocked.locator("#curl")).to_have_value(re.compile(str(x[0].item())))
+    assert len(unlocked.locator("#curl").input_value()) > 128 << 10
+    y = run_copied_curl(unlocked, GATEDFFN_API_KEY=KEY)["y"]
+    assert_rows_close(torch.tensor(y), expected_ffn(WIDE_WEIGHTS, "relu", x)[0])
+
+
+def test_a_paused_server_shows_as_waiting_then_as_failed_and_never_as_an_old_response(page, demo):
+    page.clock.install()
+    page.goto(demo.url)
+    expect(page.locator("#response")).to_be_visible()
+    with paused(demo):
+        page.get_by_role("radio", name="demo.swiglu").check()
+        expect(page.locator("#modules").get_by_text("Waiting for the server")).to_be_visible()
+        expect(page.locator("#response")).to_be_hidden()
+        page.clock.run_for(16_000)
+        expect(page.locator("#modules .error")).to_have_text("the server does not respond")
+        expect(page.locator("#status.failed")).to_have_text("Failed: the server does not respond")
+        expect(page.locator("#response")).to_be_hidden()
+    expect(page.locator("#status.ready")).to_be_visible()
+    expect(page.locator("#response")).to_be_visible()
+    expect(page.locator("#curl")).to_have_value(re.compile("module=demo.swiglu"))
+
+
+def test_a_server_that_comes_back_with_a_key_and_other_modules_is_followed(page, demo, guarded):
+    """The page's address stays, as a proxy would keep it, while what is behind it changes."""
+    page.goto(demo.url)
+    expect(page.locator("#response")).to_be_visible()
+    page.route("**/*", lambda route: route.abort("connectionrefused"))
+    expect(page.locator("#status.failed")).to_be_visible()
+    page.route(
+        "**/*", lambda route: route.fulfill(response=route.fetch(url=route.request.url.replace(demo.url, guarded.url)))
+    )
+    page.get_by_label("API key").fill(KEY)
+    page.keyboard.press("Enter")
+    expect(page.locator("#x-title strong")).to_have_text(HTML_NAME)
+    expect(page.locator("#curl")).to_have_value(re.compile("GATEDFFN_API_KEY"))
+    page.unroute_all(behavior="wait")
 
 
 def test_the_key_is_asked_for_until_it_is_right_and_is_not_kept(page, guarded):
@@ -227,7 +386,7 @@ def test_the_page_waits_for_a_server_that_is_loading(page, demo):
     page.goto(demo.url)
     expect(page.get_by_role("status")).to_have_text("Waiting: the server is loading")
     page.unroute("**/health")
-    expect(page.locator("#answer")).to_be_visible()
+    expect(page.locator("#response")).to_be_visible()
 
 
 def test_a_phone_needs_no_sideways_scrolling(unlocked):
@@ -275,7 +434,7 @@ def test_the_policy_allows_no_inline_script_and_no_other_host(demo):
     assert {source for rule in policy.split(";") for source in rule.split()[1:]} == {"'none'", "'self'", "'script'"}
 
 
-@pytest.mark.parametrize(("path", "landmark"), [("", "#answer"), ("docs", ".opblock >> nth=0")])
+@pytest.mark.parametrize(("path", "landmark"), [("", "#response"), ("docs", ".opblock >> nth=0")])
 def test_the_pages_work_behind_a_proxys_prefix(page, demo, path, landmark):
     def proxy(route):
         inside = route.request.url.removeprefix(f"{demo.url}/prefix/")
@@ -285,6 +444,7 @@ def test_the_pages_work_behind_a_proxys_prefix(page, demo, path, landmark):
     page.route("**/*", proxy)
     page.goto(f"{demo.url}/prefix/{path}")
     expect(page.locator(landmark)).to_be_visible()
+    page.goto("about:blank")  # ends the explorer's polling
     page.unroute_all(behavior="wait")
 
 

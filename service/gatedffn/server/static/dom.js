@@ -18,6 +18,6 @@ export const svg = (tag, attributes, ...children) =>
 
 export function format(value, digits = 4) {
   const rounded = Number(value.toPrecision(digits));
-  const isPlain = rounded === 0 || (Math.abs(rounded) >= 1e-4 && Math.abs(rounded) < 1e6);
+  const isPlain = rounded === 0 || (Math.abs(rounded) >= 1e-3 && Math.abs(rounded) < 1e6);
   return (isPlain ? String(rounded) : rounded.toExponential()).replaceAll("-", "−");
 }

@@ -1,37 +1,37 @@
-// Waits until the server is ready, asks for its key if it has one, and then shows the two sections.
-import { showActivations } from "./activations.js";
+// Watches the server: shows its state, asks for its key, and fills the sections whenever it comes back or changes.
+import { activationsSection } from "./activations.js";
 import { Api } from "./api.js";
 import { $ } from "./dom.js";
-import { showModules } from "./modules.js";
+import { modulesSection } from "./modules.js";
 
-const RETRY_MS = 1000;
+const POLL_MS = 2000;
+const POLL_TIMEOUT_MS = 3000;
 
-async function connect() {
-  for (let key; ; ) {
-    const api = new Api(key);
-    try {
-      const { device, backend, version } = await api.call("health");
-      showStatus("ready", `v${version} · device ${device} · back end ${backend}`);
-      return { api, ...(await api.call("activations")), ...(await api.call("modules")) };
-    } catch (error) {
-      if (error.status === 401) {
-        key = await askForKey(key ? "That is not this server's key." : "");
-      } else {
-        showStatus("waiting", `Waiting: ${error.message}`);
-        await new Promise((resume) => setTimeout(resume, RETRY_MS));
-      }
-    }
-  }
+const api = new Api();
+let sections;
+let listed; // the modules that the page shows, as JSON; null while the server is away
+
+async function poll() {
+  const get = (path) => api.call(path, null, POLL_TIMEOUT_MS);
+  const { device, backend, version } = await get("health");
+  const { modules } = await get("modules");
+  $("unlock").hidden = true;
+  showStatus("ready", `v${version} · device ${device} · back end ${backend}`);
+  if (listed === JSON.stringify(modules)) return;
+  sections ??= [activationsSection(api, (await get("activations")).activations), modulesSection(api)];
+  for (const refresh of sections) refresh(modules);
+  listed = JSON.stringify(modules);
 }
 
 function showStatus(state, text) {
   $("status").className = state;
-  $("status").textContent = text;
+  if ($("status").textContent !== text) $("status").textContent = text; // or a screen reader would repeat it
 }
 
-function askForKey(complaint) {
+function askForKey() {
+  showStatus("waiting", "Locked");
   $("unlock").hidden = false;
-  $("unlock-error").textContent = complaint;
+  $("unlock-error").textContent = api.key && "That is not this server's key.";
   $("key").select();
   return new Promise((resolve) => {
     $("unlock").onsubmit = (event) => {
@@ -41,7 +41,17 @@ function askForKey(complaint) {
   });
 }
 
-const { api, activations, modules } = await connect();
-$("unlock").hidden = true;
-showActivations(api, activations);
-showModules(api, modules);
+for (;;) {
+  try {
+    await poll();
+  } catch (error) {
+    listed = null;
+    if (error.status === 401) {
+      api.key = await askForKey();
+      continue;
+    }
+    if (error.status === 503) showStatus("waiting", `Waiting: ${error.message}`);
+    else showStatus("failed", `Failed: ${error.message}`);
+  }
+  await new Promise((resume) => setTimeout(resume, POLL_MS));
+}

@@ -4,10 +4,13 @@ import { format, svg } from "./dom.js";
 const MARGIN = { left: 58, right: 14, top: 8, bottom: 24 };
 const TICK_PIXELS = { x: 70, y: 34 };
 const TICK_DIGITS = 10;
+const DIGIT_PIXELS = 7;
+const DASH_POINTS = 10;
 
 export class Plot {
   #element;
   #content;
+  #left = MARGIN.left; // wider where the labels are long
 
   // `point(share)` is told how far along the x axis the pointer is, from 0 to 1.
   constructor(element, point) {
@@ -15,23 +18,28 @@ export class Plot {
     new ResizeObserver(() => this.#draw()).observe(element);
     element.onpointermove = element.onpointerdown = ({ clientX }) => {
       const { left, width } = element.getBoundingClientRect();
-      point?.((clientX - left - MARGIN.left) / (width - MARGIN.left - MARGIN.right));
+      point?.((clientX - left - this.#left) / (width - this.#left - MARGIN.right));
     };
   }
 
   // Each curve is { hue, ys }, with a y for each of `xs`. `cursor` is an index into them.
   showCurves(xs, curves, cursor) {
-    this.#show([xs[0], xs.at(-1)], 0, curves.flatMap(({ ys }) => ys), (x, y, height) => [
-      svg("path", { class: "guide", d: `M${x(xs[cursor])},${MARGIN.top}V${height - MARGIN.bottom}` }),
-      ...curves.flatMap(({ hue, ys }) => [
-        svg("polyline", { "--hue": hue, points: xs.map((at, i) => `${x(at)},${y(ys[i])}`).join(" ") }),
-        svg("circle", { "--hue": hue, cx: x(xs[cursor]), cy: y(ys[cursor]), r: 4 }),
-      ]),
-    ]);
+    this.#show([xs[0], xs.at(-1)], 0, curves.flatMap(({ ys }) => ys), (x, y, height) => {
+      const points = curves.map(({ ys }) => xs.map((at, i) => `${x(at)},${y(ys[i])}`));
+      // The curves take turns on top, so that where they coincide, each shows as dashes.
+      const isOnTop = (n, i) => i > 0 && Math.floor((i - 1) / DASH_POINTS) % curves.length === n;
+      const dashes = (n) => points[n].map((point, i) => (isOnTop(n, i) ? "L" : "M") + point).join("");
+      return [
+        svg("path", { class: "guide", d: `M${x(xs[cursor])},${MARGIN.top}V${height - MARGIN.bottom}` }),
+        ...curves.map(({ hue }, n) => svg("polyline", { class: "curve", "--hue": hue, points: points[n].join(" ") })),
+        ...curves.map(({ hue }, n) => svg("path", { class: "curve", "--hue": hue, d: dashes(n) })),
+        ...curves.map(({ hue, ys }) => svg("circle", { "--hue": hue, cx: x(xs[cursor]), cy: y(ys[cursor]), r: 4 })),
+      ];
+    });
   }
 
   showBars(values) {
-    this.#show([-0.5, values.length - 0.5], 1, values, (x, y) => {
+    this.#show([-0.5, values.length - 0.5], 1, [0, ...values], (x, y) => {
       const width = Math.max(0.75, 0.7 * (x(1) - x(0)));
       const bars = (name, wanted, reach) => {
         const strokes = values.map((value, i) => (wanted(value) ? `M${x(i)},${reach(value)}` : ""));
@@ -47,8 +55,8 @@ export class Plot {
   }
 
   #show(xRange, leastXStep, values, marks) {
-    const [low, high] = [values.reduce((a, b) => Math.min(a, b), 0), values.reduce((a, b) => Math.max(a, b), 0)];
-    const room = 0.06 * (high - low) || 1;
+    const [low, high] = [Math.min, Math.max].map((pick) => values.reduce((a, b) => pick(a, b), values[0] ?? 0));
+    const room = Math.max(0.06 * (high - low), 1e-8 * Math.abs(high)) || 1; // enough for the ticks' labels to differ
     this.#content = { xRange, leastXStep, yRange: [low - room, high + room], marks };
     this.#draw();
   }
@@ -57,17 +65,20 @@ export class Plot {
     const { width, height } = this.#element.getBoundingClientRect();
     if (!this.#content || !width) return;
     const { xRange, leastXStep, yRange, marks } = this.#content;
-    const [left, right, top, bottom] = [MARGIN.left, width - MARGIN.right, MARGIN.top, height - MARGIN.bottom];
+    const [right, top, bottom] = [width - MARGIN.right, MARGIN.top, height - MARGIN.bottom];
+    const label = (at) => format(at, TICK_DIGITS);
+    const yTicks = ticks(yRange, (bottom - top) / TICK_PIXELS.y, 0);
+    const left = (this.#left = Math.max(MARGIN.left, ...yTicks.map((at) => 10 + DIGIT_PIXELS * label(at).length)));
     const [x, y] = [scale(xRange, left, right), scale(yRange, bottom, top)];
     const rule = (at, d) => svg("path", { class: at === 0 ? "axis" : "grid", d });
     this.#element.replaceChildren(
       ...ticks(xRange, (right - left) / TICK_PIXELS.x, leastXStep).flatMap((at) => [
         leastXStep ? "" : rule(at, `M${x(at)},${top}V${bottom}`),
-        svg("text", { x: x(at), y: height - 6, "text-anchor": "middle" }, format(at, TICK_DIGITS)),
+        svg("text", { x: x(at), y: height - 6, "text-anchor": "middle" }, label(at)),
       ]),
-      ...ticks(yRange, (bottom - top) / TICK_PIXELS.y, 0).flatMap((at) => [
+      ...yTicks.flatMap((at) => [
         rule(at, `M${left},${y(at)}H${right}`),
-        svg("text", { x: left - 8, y: y(at) + 4, "text-anchor": "end" }, format(at, TICK_DIGITS)),
+        svg("text", { x: left - 8, y: y(at) + 4, "text-anchor": "end" }, label(at)),
       ]),
       ...marks(x, y, height),
     );
