@@ -13,11 +13,12 @@ services:
     read_only: true
     environment:
       GATEDFFN_API_KEY: ${GATEDFFN_API_KEY:?choose a key for the API}
-      GATEDFFN_DEVICE: cuda
+      GATEDFFN_DEVICE: all
       # These pass through if they are set.
       GATEDFFN_SOURCES:
       GATEDFFN_ONLY:
       GATEDFFN_QUANTIZE:
+      GATEDFFN_WORKERS:
       HF_TOKEN:
     ports: ["127.0.0.1:8000:8000"]
     volumes:
@@ -28,7 +29,9 @@ services:
       resources:
         reservations:
           devices:
-            - { driver: nvidia, count: 1, capabilities: [gpu] }
+            - driver: nvidia
+              count: ${GPUS:-1} # a number, or all
+              capabilities: [gpu]
 
   prometheus:
     <<: *confined

@@ -8,7 +8,9 @@ only: [] # globs of the modules to keep
 flags: [] # any others, such as --quantize=int8
 env: [] # entries of the container's env, such as HF_TOKEN from a Secret
 
-device: cuda # cuda takes one GPU for each pod; for cpu see examples/cpu.yaml
+device: cuda # for cpu see examples/cpu.yaml
+gpus: 1 # for each pod, which spreads its modules over them
+workers: null # HTTP processes for each pod; by default two for each device
 replicas: 1
 
 # The name of a Secret that has the key under `api-key`. With none, a key is generated and kept across upgrades.
@@ -16,6 +18,7 @@ apiKeySecret: ""
 
 # Names of PersistentVolumeClaims, which must be ReadWriteMany for pods on several nodes.
 modelCacheClaim: "" # at /cache/models; with none, each new pod downloads its model again
+kernelCacheClaim: "" # at /cache/kernels; with none, each new pod compiles its kernels again
 storeClaim: "" # served with --store
 
 loadSeconds: 1800 # the longest that downloading, loading and warming up may take
@@ -25,7 +28,7 @@ drainSeconds: 20 # how long accepted work may then take
 autoscaling:
   enabled: false # needs serviceMonitor and prometheus-adapter
   maxReplicas: 4 # the least is `replicas`
-  busyPercent: 70 # the share of time in which a device should have a batch
+  busyPercent: 70 # the share of time in which the devices, and the workers, should be busy
 
 serviceMonitor:
   enabled: false # needs the Prometheus Operator
@@ -36,10 +39,16 @@ dashboard: ""
 monitoringLabels: {} # by which your Prometheus selects ServiceMonitors and PrometheusRules
 
 resources:
-  requests: { cpu: 2, memory: 8Gi }
-# An upgrade starts a new pod before it stops an old one, and so needs a spare device. With none, swap these two.
+  # Unless you set one, the CPU request is a core for each worker and each device.
+  # With no modelCacheClaim, add the model's download to ephemeral-storage.
+  requests: { memory: 8Gi, ephemeral-storage: 1Gi }
+# An upgrade starts a new pod before it stops an old one, and so needs spare GPUs. With none, swap these two.
 rollingUpdate: { maxSurge: 1, maxUnavailable: 0 }
 runtimeClassName: ""
 nodeSelector: {}
 tolerations: []
 affinity: {}
+podAnnotations: {}
+serviceAccountName: "" # one that exists, as for a cloud's workload identity
+extraVolumes: [] # such as a claim that holds a model's folder
+extraVolumeMounts: []

@@ -44,13 +44,24 @@ groups:
           summary: "{{ $labels.service }} turns away {{ $value | humanizePercentage }} of requests."
           description: Add replicas, or raise --max-memory if the device is not busy.
 
+      # A module is on one device, so the busiest device is the limit, however idle the others are.
       - alert: GatedFFNSaturated
-        expr: avg by (namespace, service) (rate(gatedffn_engine_busy_seconds_total[5m])) > 0.9
+        expr: >-
+          max without (engine)
+          (avg by (namespace, service, engine) (rate(gatedffn_engine_busy_seconds_total[5m]))) > 0.9
         for: 15m
         labels: { severity: warning }
         annotations:
-          summary: "The devices of {{ $labels.service }} are busy {{ $value | humanizePercentage }} of the time."
+          summary: "A device of {{ $labels.service }} is busy {{ $value | humanizePercentage }} of the time."
           description: Batches can still grow, but latency grows with them. Add replicas.
+
+      - alert: GatedFFNWorkersSaturated
+        expr: avg by (namespace, service) (rate(gatedffn_worker_busy_seconds_total[5m]) / gatedffn_workers) > 0.9
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "The HTTP workers of {{ $labels.service }} are busy {{ $value | humanizePercentage }} of the time."
+          description: Raise --workers and the cores for them, or send safetensors in place of JSON.
 
       - alert: GatedFFNSlowQueue
         expr: >-
@@ -68,12 +79,19 @@ groups:
           summary: "{{ $labels.instance }} of {{ $labels.service }} keeps restarting."
           description: Look in its last log for a failed device, and in its events for a lack of memory.
 
+      - alert: GatedFFNWorkersDying
+        expr: increase(gatedffn_worker_restarts_total[30m]) > 2
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} of {{ $labels.service }} keeps replacing its HTTP workers."
+          description: Each death drops that worker's connections. Look in the log for the cause.
+
       - alert: GatedFFNFallback
         expr: gatedffn_fallback_modules > 0
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} serves {{ $value }} modules without their fastest kernel."
-          description: Their answers are right, but slower. /health has the cause.
+          description: Their responses are right, but slower. /health has the cause.
 
       - alert: GatedFFNDamagedStore
         expr: gatedffn_store_damaged_files > 0

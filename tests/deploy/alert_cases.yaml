@@ -47,7 +47,7 @@ tests:
               summary: bad fails 2% of requests.
               description: gatedffn_refusals_total has the causes, and the log has each internal error.
 
-  - name: lasting refusals are overload, and a burst is not
+  - name: lasting 429s are overload, and a burst is not
     interval: 1m
     input_series:
       - { series: 'gatedffn_requests_total{service="bad", route="/ffn", status="200"}', values: 0+900x20 }
@@ -59,12 +59,25 @@ tests:
         expr: *firing
         exp_samples: [{ labels: '{alertname="GatedFFNOverloaded", service="bad"}', value: 1 }]
 
-  - name: saturation is the mean over replicas
+  - name: the workers are saturated by their mean, not their sum
     interval: 1m
     input_series:
-      - { series: 'gatedffn_engine_busy_seconds_total{service="bad", instance="a"}', values: 0+57x30 }
-      - { series: 'gatedffn_engine_busy_seconds_total{service="good", instance="b"}', values: 0+57x30 }
-      - { series: 'gatedffn_engine_busy_seconds_total{service="good", instance="c"}', values: 0+30x30 }
+      - { series: 'gatedffn_worker_busy_seconds_total{service="bad"}', values: 0+114x30 }
+      - { series: 'gatedffn_workers{service="bad"}', values: 2x30 }
+      - { series: 'gatedffn_worker_busy_seconds_total{service="good"}', values: 0+114x30 }
+      - { series: 'gatedffn_workers{service="good"}', values: 4x30 }
+    promql_expr_test:
+      - eval_time: 25m
+        expr: *firing
+        exp_samples: [{ labels: '{alertname="GatedFFNWorkersSaturated", service="bad"}', value: 1 }]
+
+  - name: the devices are saturated by the busiest of a replica's, as a mean over replicas
+    interval: 1m
+    input_series:
+      - { series: 'gatedffn_engine_busy_seconds_total{service="bad", instance="a", engine="0"}', values: 0+57x30 }
+      - { series: 'gatedffn_engine_busy_seconds_total{service="bad", instance="a", engine="1"}', values: 0+1x30 }
+      - { series: 'gatedffn_engine_busy_seconds_total{service="good", instance="b", engine="0"}', values: 0+57x30 }
+      - { series: 'gatedffn_engine_busy_seconds_total{service="good", instance="c", engine="0"}', values: 0+30x30 }
     promql_expr_test:
       - eval_time: 25m
         expr: *firing
@@ -89,6 +102,8 @@ tests:
     input_series:
       - { series: 'gatedffn_process_start_time_seconds{service="bad"}', values: 1 1 2 2 3 3 4x4 }
       - { series: 'gatedffn_process_start_time_seconds{service="good"}', values: 1 1 2x8 }
+      - { series: 'gatedffn_worker_restarts_total{service="bad"}', values: 0 0 1 1 2 2 3x4 }
+      - { series: 'gatedffn_worker_restarts_total{service="good"}', values: 7 7 8x8 }
       - { series: 'gatedffn_fallback_modules{service="bad"}', values: 2x10 }
       - { series: 'gatedffn_fallback_modules{service="good"}', values: 0x10 }
       - { series: 'gatedffn_store_damaged_files{service="bad"}', values: 1x10 }
@@ -98,5 +113,6 @@ tests:
         expr: *firing
         exp_samples:
           - { labels: '{alertname="GatedFFNRestarting", service="bad"}', value: 1 }
+          - { labels: '{alertname="GatedFFNWorkersDying", service="bad"}', value: 1 }
           - { labels: '{alertname="GatedFFNFallback", service="bad"}', value: 1 }
           - { labels: '{alertname="GatedFFNDamagedStore", service="bad"}', value: 1 }

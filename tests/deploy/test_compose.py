@@ -37,6 +37,13 @@ def test_the_server_gets_a_gpu_the_users_sources_and_time_to_drain():
     assert int(server["stop_grace_period"].removesuffix("s")) > Settings().drain_seconds + 1
 
 
+@pytest.mark.parametrize(("env", "count"), [({}, 1), ({"GPUS": "2"}, 2), ({"GPUS": "all"}, -1)])
+def test_the_server_uses_as_many_gpus_as_it_is_given(env, count):
+    server = services(**env)["gatedffn"]
+    assert server["deploy"]["resources"]["reservations"]["devices"][0]["count"] == count
+    assert server["environment"]["GATEDFFN_DEVICE"] == "all"
+
+
 def test_the_cpu_overlay_asks_for_no_gpu():
     server = services("compose.cpu.yaml")["gatedffn"]
     assert "deploy" not in server

@@ -17,6 +17,9 @@ EVERYTHING = [
     "--set=autoscaling.enabled=true,serviceMonitor.enabled=true,monitoringLabels.release=stack,replicas=2",
     "--set=apiKeySecret=mine,modelCacheClaim=models,storeClaim=store,runtimeClassName=nvidia,nodeSelector.pool=gpu",
     "--set=image.pullSecrets[0].name=registry,env[0].name=HF_TOKEN,env[0].value=token,tolerations[0].key=spot",
+    "--set=gpus=2,kernelCacheClaim=kernels,serviceAccountName=reader,podAnnotations.scrape=true",
+    "--set=extraVolumes[0].name=weights,extraVolumes[0].persistentVolumeClaim.claimName=weights",
+    "--set=extraVolumeMounts[0].name=weights,extraVolumeMounts[0].mountPath=/weights",
     f"--set-file=alerts={MONITORING}/alerts.yaml,dashboard={MONITORING}/dashboard.json",
 ]
 
@@ -56,8 +59,42 @@ def test_a_pod_asks_for_one_gpu_and_tolerates_its_taint():
     pod, container = pod_and_container("--set=resources.limits.memory=9Gi,tolerations[0].key=spot")
     assert container["resources"]["limits"] == {"memory": "9Gi", "nvidia.com/gpu": 1}
     assert [each["key"] for each in pod["tolerations"]] == ["spot", "nvidia.com/gpu"]
-    assert "--device=cuda" in container["args"]
+    assert "--device=all" in container["args"]
     assert container["image"] == f"gatedffn:{__version__}"
+
+
+@pytest.mark.parametrize(
+    ("values", "gpus", "workers", "cpu"),
+    [
+        ("workers=null", 1, 2, "3000m"),
+        ("gpus=4", 4, 8, "12000m"),
+        ("gpus=2,workers=13", 2, 13, "15000m"),
+        ("gpus=4,device=cpu", None, 2, "3000m"),
+        ("resources.requests.cpu=500m", 1, 2, "500m"),
+        ("resources.limits.cpu=16", 1, 2, "3000m"),
+        ("resources.limits.cpu=2.5", 1, 2, "2500m"),
+        ("resources.limits.cpu=2200m", 1, 2, "2200m"),
+    ],
+)
+def test_the_cpu_request_is_a_core_for_each_worker_and_device_within_the_limit(values, gpus, workers, cpu):
+    _, container = pod_and_container(f"--set={values}")
+    assert container["resources"].get("limits", {}).get("nvidia.com/gpu") == gpus
+    assert f"--workers={workers}" in container["args"]
+    assert container["resources"]["requests"]["cpu"] == cpu
+
+
+def test_an_upgrade_that_reuses_older_values_gets_the_defaults():
+    absent = ["gpus", "kernelCacheClaim", "podAnnotations", "serviceAccountName", "extraVolumes", "extraVolumeMounts"]
+    assert pod_and_container(*(f"--set={name}=null" for name in absent)) == pod_and_container()
+
+
+def test_the_pod_gets_the_users_claims_volumes_account_and_annotations():
+    pod = render(*EVERYTHING)["Deployment"]["spec"]["template"]
+    claims = {volume["name"]: volume["persistentVolumeClaim"]["claimName"] for volume in pod["spec"]["volumes"]}
+    mounts = {mount["mountPath"]: claims[mount["name"]] for mount in pod["spec"]["containers"][0]["volumeMounts"]}
+    assert mounts == {"/cache/models": "models", "/cache/kernels": "kernels", "/store": "store", "/weights": "weights"}
+    assert pod["spec"]["serviceAccountName"] == "reader"
+    assert pod["metadata"]["annotations"] == {"scrape": "true"}
 
 
 def test_the_cpu_profile_names_no_gpu():
@@ -98,7 +135,8 @@ def test_the_autoscaler_owns_the_replica_count_and_follows_busy_time():
     assert "replicas" not in objects["Deployment"]["spec"]
     scaler = objects["HorizontalPodAutoscaler"]["spec"]
     assert scaler["minReplicas"] == 2
-    assert scaler["metrics"][0]["pods"]["target"]["averageValue"] == "700m"
+    targets = {each["pods"]["metric"]["name"]: each["pods"]["target"]["averageValue"] for each in scaler["metrics"]}
+    assert targets == {"gatedffn_engine_busy": "1400m", "gatedffn_worker_busy": "2800m"}  # 70% of 2 GPUs, 4 workers
 
 
 def test_every_selector_finds_its_target():
@@ -138,6 +176,7 @@ def test_a_pods_arguments_start_a_server_that_passes_its_probes(tmp_path):
     assert command == "serve"
     with serving(*arguments, key="key") as server:
         assert server.metric("modules") == 12
+        assert server.metric("workers") == 2
         assert server.metric("held_bytes_limit") == 2 << 30
         for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
             response = server.http.get(container[probe]["httpGet"]["path"], headers={"authorization": ""})

@@ -47,6 +47,12 @@ def test_every_panel_has_a_value_from_a_real_servers_metrics(server, tmp_path):
     assert "SUCCESS" in run_tool("promtool", "test", "rules", tmp_path / "panels.yaml").stdout
 
 
+def test_no_panel_covers_another():
+    boxes = [panel["gridPos"] for panel in PANELS]
+    cells = [(box["x"] + x, box["y"] + y) for box in boxes for x in range(box["w"]) for y in range(box["h"])]
+    assert len(cells) == len(set(cells))
+
+
 def test_the_rules_count_every_route_that_computes_and_no_other(server):
     (pattern,) = re.findall(r'route=~"(.+?)"', RULES[0]["expr"])
     paths = server.http.get("/openapi.json").json()["paths"]

@@ -13,6 +13,7 @@ MANUAL = ROOT / "docs/deployment.md"
 SETTINGS = [field.name for field in fields(Settings)]
 OF_OTHER_PROGRAMS = {
     "NOTES.txt": {"namespace", "output", "decode", "header"},
+    "_helpers.tpl": {"reuse-values"},
     "values.yaml": {"set-file"},
     "k6.js": {"no-usage-report", "vus", "duration"},
     "wrk.lua": {"latency"},

@@ -57,7 +57,7 @@ def nginx(folder, first, second):
 
 @contextmanager
 def load(url, weights):
-    """Sends distinct rows until the block ends, and then raises any failure or wrong answer."""
+    """Sends distinct rows until the block ends, and then raises any failure or wrong response."""
     done = threading.Event()
 
     def send(seed):

@@ -2,4 +2,4 @@
 device: cpu
 resources:
   requests: { cpu: 4, memory: 4Gi }
-  limits: { cpu: 4, memory: 4Gi } # the weights, --max-memory, and 1 GiB for the process
+  limits: { cpu: 4, memory: 4Gi } # the weights, --max-memory, and 1 GiB for the processes

@@ -2,3 +2,5 @@
 sources: [Qwen/Qwen2.5-72B-Instruct]
 only: ["model.layers.[4-7][0-9].mlp"]
 loadSeconds: 7200
+resources:
+  requests: { ephemeral-storage: 80Gi } # the download

@@ -7,11 +7,19 @@ spec:
   minReplicas: {{ .Values.replicas }}
   maxReplicas: {{ max .Values.replicas .Values.autoscaling.maxReplicas }}
   metrics:
+    # prometheus-adapter's default rules give these names to the rates of the busy seconds, summed over a pod.
     - type: Pods
       pods:
-        # prometheus-adapter's default rules give this name to the rate of gatedffn_engine_busy_seconds_total.
         metric: { name: gatedffn_engine_busy }
-        target: { type: AverageValue, averageValue: {{ mul .Values.autoscaling.busyPercent 10 }}m }
+        target:
+          type: AverageValue
+          averageValue: {{ mul .Values.autoscaling.busyPercent 10 (include "gatedffn.devices" .) }}m
+    - type: Pods
+      pods:
+        metric: { name: gatedffn_worker_busy }
+        target:
+          type: AverageValue
+          averageValue: {{ mul .Values.autoscaling.busyPercent 10 (include "gatedffn.workers" .) }}m
   behavior:
     scaleDown: { stabilizationWindowSeconds: 900 } # a pod is slow to come back
 {{- end }}

@@ -1,7 +1,7 @@
-{{- $resources := deepCopy .Values.resources }}
+{{- $resources := merge (deepCopy .Values.resources) (dict "requests" (dict "cpu" (include "gatedffn.cpuRequest" .))) }}
 {{- $tolerations := .Values.tolerations }}
 {{- if eq .Values.device "cuda" }}
-{{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" 1)) }}
+{{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" (include "gatedffn.devices" . | int))) }}
 {{- $tolerations = append $tolerations (dict "key" "nvidia.com/gpu" "operator" "Exists" "effect" "NoSchedule") }}
 {{- end -}}
 apiVersion: apps/v1
@@ -20,11 +20,20 @@ spec:
   template:
     metadata:
       labels: {{- include "gatedffn.labels" . | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations:
+        {{- range $name, $value := . }}
+        {{ quote $name }}: {{ quote $value }}
+        {{- end }}
+      {{- end }}
     spec:
-      # The pause counts against the grace period. The last five seconds are for the last answers and the exit.
+      # The pause counts against the grace period. The last five seconds are for the last responses and the exit.
       terminationGracePeriodSeconds: {{ add .Values.pauseSeconds .Values.drainSeconds 5 }}
       enableServiceLinks: false # or a Service's address would arrive in variables that the server reads
       automountServiceAccountToken: false
+      {{- with .Values.serviceAccountName }}
+      serviceAccountName: {{ quote . }}
+      {{- end }}
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -44,7 +53,8 @@ spec:
           image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
           args:
             - serve
-            - --device={{ .Values.device }}
+            - --device={{ eq .Values.device "cuda" | ternary "all" "cpu" }}
+            - --workers={{ include "gatedffn.workers" . }}
             - --drain-seconds={{ .Values.drainSeconds }}
             - --log-format=json
             {{- if .Values.storeClaim }}
@@ -92,16 +102,18 @@ spec:
             {{- if .Values.storeClaim }}
             - { name: store, mountPath: /store }
             {{- end }}
+            {{- range .Values.extraVolumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
       volumes:
         - name: models
-          {{- with .Values.modelCacheClaim }}
-          persistentVolumeClaim: { claimName: {{ quote . }} }
-          {{- else }}
-          emptyDir: {}
-          {{- end }}
+          {{ include "gatedffn.cache" .Values.modelCacheClaim }}
         - name: kernels
-          emptyDir: {}
+          {{ include "gatedffn.cache" .Values.kernelCacheClaim }}
         {{- with .Values.storeClaim }}
         - name: store
           persistentVolumeClaim: { claimName: {{ quote . }} }
+        {{- end }}
+        {{- range .Values.extraVolumes }}
+        - {{ toJson . }}
         {{- end }}
