@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support.maths import assert_rows_close, expected_ffn, random_rows, random_tensors
-from support.server import serving
+from support.maths import expected_ffn, random_rows, random_tensors
+from support.server import assert_served_close, serving
 from support.tools import ROOT, find_tool, run_tool, unavailable
 
 BASE = ROOT / ".tools/base-image.tar"
@@ -95,7 +95,7 @@ def test_the_image_serves_on_the_fused_kernel_until_it_is_stopped(container):
         assert server.http.get("/health").json()["backend"] in ("cpu", "triton")
         weights, x = random_tensors(8, 24), random_rows(3, 8)
         y = server.compute("/ffn/swiglu", {"x": x, **weights})["y"]
-        assert_rows_close(y, expected_ffn(weights, "swiglu", x)[0])
+        assert_served_close(y, expected_ffn(weights, "swiglu", x)[0])
         large = random_rows(5 << 20, 4)  # more than /dev/shm holds
         assert server.compute("/activations/relu", {"x": large})["y"].equal(large.relu())
         assert container.is_healthy(server.port)

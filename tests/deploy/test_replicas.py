@@ -10,8 +10,8 @@ from contextlib import ExitStack, contextmanager
 from safetensors.torch import save_file
 
 from gatedffn.client import Client
-from support.maths import assert_rows_close, expected_ffn, random_rows, random_tensors
-from support.server import serving, wait_until
+from support.maths import expected_ffn, random_rows, random_tensors
+from support.server import assert_served_close, serving, wait_until
 from support.tools import ROOT, find_tool
 
 CLIENTS, D_MODEL, KEY = 4, 64, "key"
@@ -65,7 +65,7 @@ def load(url, weights):
             while not done.is_set():
                 seed += CLIENTS
                 x = random_rows(1 + seed % 7, D_MODEL, seed=seed)
-                assert_rows_close(client.ffn(x, module="block"), expected_ffn(weights, "silu", x)[0])
+                assert_served_close(client.ffn(x, module="block"), expected_ffn(weights, "silu", x)[0])
                 done.wait(0.005)  # leaves a small machine some time for starting a replica
 
     with ThreadPoolExecutor(CLIENTS) as pool:

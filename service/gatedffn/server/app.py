@@ -32,8 +32,7 @@ class App(FastAPI):
             version=__version__,
             description=DESCRIPTION,
             servers=[{"url": "./"}],  # beside the OpenAPI file, so that /docs works behind a proxy's prefix
-            docs_url=None,
-            redoc_url=None,
+            openapi_url=None,  # routes/pages.py serves it, and /docs
             redirect_slashes=False,
             exception_handlers={HTTPException: _no_such_route},
             lifespan=lifespan,

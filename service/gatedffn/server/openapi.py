@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from gatedffn import errors
 from gatedffn.codecs import binary
+from gatedffn.server.examples import as_examples
 from gatedffn.server.schemas import Error
 
 BYTES = {"schema": {"type": "string", "format": "binary"}}
@@ -43,11 +44,10 @@ def tensor_route(response: type[BaseModel]) -> dict[str, Any]:
 
 def takes(options: type[BaseModel] | None, body: type[BaseModel] | None = None, **examples: Any) -> Any:
     """Marks a route's `Exchange` with what the route will read from it. FastAPI describes this and never calls it."""
-    named = {name: {"summary": name.replace("_", " "), "value": value} for name, value in examples.items()}
     deadline = Header(alias="X-Timeout-Ms", ge=0, description="Give up, with 504, after this many milliseconds.")
 
     def read_options(options: Annotated[options, Query()]) -> None: ...  # type: ignore[valid-type]
-    def read_body(body: Annotated[body, Body(openapi_examples=named)]) -> None: ...  # type: ignore[valid-type]
+    def read_body(body: Annotated[body, Body(openapi_examples=as_examples(examples))]) -> None: ...  # type: ignore[valid-type]
     def nothing() -> None: ...
 
     def read(

@@ -50,7 +50,7 @@ class Options(ClampOptions):
 
 class FFNOptions(Options):
     module: str | None = Field(None, description="A resident module. May be left out if only one fits.")
-    hidden: bool = Field(False, description="Also return the input of the down projection.")
+    hidden: bool = Field(False, description="Also return the input of the down projection; false by default.")
     digest: str | None = Field(None, description="Respond with 412 unless the module has this digest.")
 
     @cached_property
@@ -59,7 +59,7 @@ class FFNOptions(Options):
 
 
 class ActivationOptions(Options):
-    derivative: bool = Field(False, description="Also return the gradients.")
+    derivative: bool = Field(False, description="Also return the gradients; false by default.")
     axis: int | None = Field(None, description="The axis of softmax; the last by default.")
 
 

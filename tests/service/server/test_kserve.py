@@ -5,7 +5,8 @@ import json
 import pytest
 import torch
 
-from support.maths import assert_rows_close, expected_ffn, random_rows
+from support.maths import expected_ffn, random_rows
+from support.server import assert_served_close
 from support.tools import run_tool
 
 pytestmark = pytest.mark.slow
@@ -65,7 +66,7 @@ def test_kserves_client_gets_the_right_rows(results, blocks, name):
     assert (result["id"], result["model"]) == (name, "biased")
     assert result["dtype"] == REQUESTS[name]["datatype"].replace("FP", "float")
     y = torch.tensor(result["y"], dtype=getattr(torch, result["dtype"]))
-    assert_rows_close(y, expected_ffn(blocks["biased"][0], "silu", X)[0])
+    assert_served_close(y, expected_ffn(blocks["biased"][0], "silu", X)[0])
 
 
 def test_kserves_client_shows_an_errors_cause(results):

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 from contextlib import contextmanager
+from urllib.parse import quote
 
 import psutil
 import pytest
@@ -12,8 +13,9 @@ import torch
 from playwright.sync_api import expect, sync_playwright
 from safetensors.torch import save_file
 
-from support.maths import EXACT, assert_rows_close, exact, expected_ffn, mp, random_rows, random_tensors
-from support.server import serving
+from support.maths import EXACT, exact, expected_experts, expected_ffn, mp, random_rows, random_tensors
+from support.mixtures import write_mixture
+from support.server import assert_served_close, serving
 from support.tools import find_tool
 
 OFFLINE = [
@@ -30,6 +32,7 @@ KEY = "open-sesame"
 HTML_NAME = "<img src=x onerror=alert(1)> it's $(exit) & #1+" + "w" * 60
 WEIGHTS = random_tensors(3, 40, 2)
 WIDE_WEIGHTS = random_tensors(8192, 4, 2)
+MIXTURE, EXPERTS = "model.layers.0.mlp.experts", random_tensors(5, 8, experts=6)
 ROW = torch.tensor([0.5, -1.0, 2.0])
 
 expect.set_options(timeout=15_000)
@@ -41,7 +44,8 @@ def guarded(tmp_path_factory):
     files = {folder / f"{HTML_NAME}.safetensors": WEIGHTS, folder / "wide.safetensors": WIDE_WEIGHTS}
     for path, weights in files.items():
         save_file(weights, path, {"activation": "relu"})
-    with serving(*files, key=KEY) as server:
+    model = write_mixture(tmp_path_factory.mktemp("mixture"), EXPERTS, top_k=2)
+    with serving(*files, model, "--only=*w*", "--only=*.experts.[145]", key=KEY) as server:
         yield server
 
 
@@ -59,7 +63,7 @@ def page(browser):
 
     def on_console(message):
         if message.type == "error" and not re.search(
-            r"status of (401|422|503)|net::ERR_(CONNECTION|EMPTY|SOCKET)", message.text
+            r"status of (401|422|503)|net::ERR_CONNECTION|deep link", message.text
         ):
             faults.append(message.text)
 
@@ -311,6 +315,22 @@ def test_a_wrong_row_is_explained_and_leaves_no_old_response(explorer):
         expect(explorer.locator("#response")).to_be_hidden()
 
 
+def test_a_mixture_is_sent_routes_among_the_experts_that_it_holds(unlocked):
+    expect(unlocked.get_by_label("Expert ids")).to_be_hidden()
+    unlocked.get_by_role("radio", name="3 of 6 experts · swiglu · 5 → 8 → 5 · float32").check()
+    expect(unlocked.get_by_label("Expert ids")).to_have_value(re.compile("^[145], [145]$"))
+    expect(unlocked.locator("#bars-title")).to_contain_text("weighted sum")
+
+    x, ids, weights = torch.tensor([1, -2, 3, 0.5, 1]), torch.tensor([5, -1, 1]), torch.tensor([0.75, 1, 0.25])
+    unlocked.get_by_label("Expert ids").fill(repr(ids))
+    send(unlocked, repr(x))
+    expect(unlocked.locator("#modules .error")).to_contain_text("one weight for each id")
+    unlocked.get_by_label("Expert weights").fill(repr(weights))
+    unlocked.keyboard.press("Enter")
+    y = expected_experts(EXPERTS, "silu", x, ids, weights)
+    expect(unlocked.locator("#y")).to_have_text(f"[{', '.join(map(shown, y))}]")
+
+
 def test_a_name_that_is_html_stays_text(unlocked):
     expect(unlocked.locator("#list strong").first).to_have_text(HTML_NAME)
     expect(unlocked.locator("#x-title strong")).to_have_text(HTML_NAME)
@@ -322,7 +342,7 @@ def test_the_copied_curl_runs_in_a_shell_and_holds_no_key(unlocked):
     expect(unlocked.locator("#curl")).to_have_value(re.compile(r"0\.5,-1,2"))
     response = run_copied_curl(unlocked, GATEDFFN_API_KEY=KEY)
     assert response["module"] == HTML_NAME
-    assert_rows_close(torch.tensor(response["y"]), expected_ffn(WEIGHTS, "relu", ROW)[0])
+    assert_served_close(torch.tensor(response["y"]), expected_ffn(WEIGHTS, "relu", ROW)[0])
 
 
 def test_the_copied_curl_runs_for_a_row_too_long_for_an_argument(unlocked):
@@ -332,7 +352,7 @@ def test_the_copied_curl_runs_for_a_row_too_long_for_an_argument(unlocked):
     expect(unlocked.locator("#curl")).to_have_value(re.compile(str(x[0].item())))
     assert len(unlocked.locator("#curl").input_value()) > 128 << 10
     y = run_copied_curl(unlocked, GATEDFFN_API_KEY=KEY)["y"]
-    assert_rows_close(torch.tensor(y), expected_ffn(WIDE_WEIGHTS, "relu", x)[0])
+    assert_served_close(torch.tensor(y), expected_ffn(WIDE_WEIGHTS, "relu", x)[0])
 
 
 def test_a_paused_server_shows_as_waiting_then_as_failed_and_never_as_an_old_response(page, demo):
@@ -448,11 +468,54 @@ def test_the_pages_work_behind_a_proxys_prefix(page, demo, path, landmark):
     page.unroute_all(behavior="wait")
 
 
-def test_the_reference_renders_offline_and_runs_an_example(page, demo):
+def execute(page, route, example=None):
+    """Presses Execute on an operation of the reference as it is filled in, and gives the server's response."""
+    operation = page.locator(f".opblock[id$='-{route}']")
+    operation.locator(".opblock-summary-control").click()
+    if example:
+        operation.locator(".opblock-section-request-body .examples-select select").select_option(label=example)
+    with page.expect_response(lambda response: response.request.resource_type == "fetch") as sent:
+        operation.get_by_role("button", name="Execute").click()
+    assert sent.value.status == 200, sent.value.text()
+    operation.locator(".opblock-summary-control").click()
+    return sent.value.json()
+
+
+def test_the_reference_renders_offline_and_adds_no_option_to_an_example(page, demo):
     page.goto(f"{demo.url}/docs")
     operations = sum(map(len, demo.http.get("/openapi.json").json()["paths"].values()))
     expect(page.locator(".opblock")).to_have_count(operations)
+    assert execute(page, "run_activation", "with its derivative")["dx"][1] == 0.5
+    assert execute(page, "run_variant")["module"].startswith("demo.")
+
+
+def test_the_references_examples_fit_what_is_served_once_it_has_the_key(page, guarded):
+    page.goto(f"{guarded.url}/docs")
     page.get_by_text("Run a resident module, or posted weights").click()
-    page.get_by_role("button", name="Execute").click()
-    expect(page.locator(".live-responses-table tbody .response-col_status")).to_have_text("200")
-    expect(page.locator(".live-responses-table")).to_contain_text("demo.swiglu")
+    expect(page.locator(".body-param__text")).to_have_value(re.compile("w_gate"))
+    page.get_by_role("button", name="Authorize").click()
+    page.locator(".auth-container input").fill(KEY)
+    with page.expect_response("**/openapi.json"):
+        page.get_by_label("Apply credentials").click()
+    assert execute(page, "run_module", "mixture")["module"] == MIXTURE
+    assert execute(page, "infer")["model_name"] == HTML_NAME
+
+
+def test_every_example_body_runs_on_the_modules_that_are_served(guarded):
+    paths = guarded.http.get("/openapi.json").json()["paths"]
+    for path, operation in ((path, methods["post"]) for path, methods in paths.items() if "post" in methods):
+        parameters = operation["parameters"]
+        assert not any("default" in each["schema"] for each in parameters)  # which the page would send
+        url = path.format(**{each["name"]: quote(values(each)[0]) for each in parameters if each["in"] == "path"})
+        for body in values(operation["requestBody"]["content"]["application/json"]):
+            assert guarded.http.post(url, json=body).status_code == 200, (url, body)
+
+
+def values(described):
+    return [each["value"] for each in described["examples"].values()]
+
+
+def test_the_examples_name_no_module_to_a_caller_who_may_not_list_them(guarded, demo):
+    for server, header, name in [(guarded, "authorization", MIXTURE), (demo, "host", "demo.geglu")]:
+        assert name in server.http.get("/openapi.json").text
+        assert name not in server.http.get("/openapi.json", headers={header: "site.test"}).text

@@ -24,16 +24,12 @@ router = new_router("FFN")
 
 FIELDS = Fields(FFNOptions, ("x", *ROUTING, *TENSOR_NAMES))
 OUTPUTS = ("y", "hidden")
-DEMO_ROW = {"x": [1, 2, 3, 4]}
-DEMO_WEIGHTS = {"x": [1, 0], "w_gate": [[1], [0]], "w_up": [[2], [0]], "w_down": [[1, -1]]}
 
 
 @router.post("/ffn/{variant}", summary="Run a resident module, or posted weights", **tensor_route(FFNResponse))
 async def run_variant(
-    exchange: Annotated[Exchange, takes(FFNOptions, FFNRequest, resident=DEMO_ROW, posted_weights=DEMO_WEIGHTS)],
-    variant: Annotated[
-        str, Path(description="A gated name or an activation.", openapi_examples={"swiglu": {"value": "swiglu"}})
-    ],
+    exchange: Annotated[Exchange, takes(FFNOptions, FFNRequest)],
+    variant: Annotated[str, Path(description="A gated name or an activation.")],
 ) -> RawResponse:
     """y = [f(x·w_gate + b_gate) ⊙ (x·w_up + b_up)]·w_down + b_down, with the leading shape of x."""
     try:
@@ -53,9 +49,7 @@ async def run_variant(
 
 
 @router.post("/ffn", summary="Run a resident module, whatever its variant", **tensor_route(FFNResponse))
-async def run_module(
-    exchange: Annotated[Exchange, takes(FFNOptions, ResidentRequest, demo={"module": "demo.geglu", **DEMO_ROW})],
-) -> RawResponse:
+async def run_module(exchange: Annotated[Exchange, takes(FFNOptions, ResidentRequest)]) -> RawResponse:
     """For a mixture of experts, y = Σⱼ expert_weights[…, j] · FFN_{expert_ids[…, j]}(x)."""
     call = await read_call(exchange, FIELDS)
     if not call.tensors.keys().isdisjoint(TENSOR_NAMES):

@@ -26,7 +26,6 @@ router = new_router("Modules")
 WRITE_ERRORS = (ConflictError, StorageError)
 WRITE_BYTES = 4 << 20
 
-ResidentName = Annotated[str, Path(openapi_examples={"demo": {"value": "demo.swiglu"}})]
 StoredName = Annotated[str, Path(openapi_examples={"stored": {"value": "my-ffn"}})]
 
 
@@ -36,7 +35,7 @@ async def list_modules(worker: ThisWorker) -> ModuleList:
 
 
 @router.get("/modules/{name:path}", summary="Describe a module", responses=error_responses(*READ_ERRORS))
-async def get_module(worker: ThisWorker, name: ResidentName) -> ModuleInfo:
+async def get_module(worker: ThisWorker, name: str) -> ModuleInfo:
     return _describe(worker.catalog.get(name))
 
 

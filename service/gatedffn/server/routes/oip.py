@@ -26,9 +26,7 @@ probes = new_router("Open Inference Protocol", prefix="/v2", public=True)
 JSON_LENGTH = b"inference-header-content-length"
 OCTETS_HEADER = (b"content-type", b"application/octet-stream")
 WINDOW_BITS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
-DEMO = {"inputs": [{"name": "x", "shape": [1, 4], "datatype": "FP32", "data": [1, 2, 3, 4]}]}
 
-Model = Annotated[str, Path(openapi_examples={"demo": {"value": "demo.swiglu"}})]
 Version = Annotated[str, Path(openapi_examples={"only": {"value": "1"}})]
 
 
@@ -110,7 +108,7 @@ async def server_metadata() -> ServerMetadata:
 
 
 @router.get("/models/{model}/versions/{version}", summary="A version's metadata", responses=READ)
-async def version_metadata(worker: ThisWorker, model: Model, version: Version) -> ModelMetadata:
+async def version_metadata(worker: ThisWorker, model: str, version: Version) -> ModelMetadata:
     spec = _find(worker, model, version).spec
     x = TensorMetadata(name="x", datatype="FP32", shape=[-1, spec.d_model])
     y = TensorMetadata(name="y", datatype="FP32", shape=[-1, spec.d_out])
@@ -120,29 +118,29 @@ async def version_metadata(worker: ThisWorker, model: Model, version: Version) -
 
 
 @router.get("/models/{model}", summary="A model's metadata", responses=READ)
-async def model_metadata(worker: ThisWorker, model: Model) -> ModelMetadata:
+async def model_metadata(worker: ThisWorker, model: str) -> ModelMetadata:
     return await version_metadata(worker, model, "1")
 
 
 @router.get("/models/{model}/versions/{version}/ready", summary="A version's readiness", responses=READ)
-async def version_ready(worker: ThisWorker, model: Model, version: Version) -> ModelReady:
+async def version_ready(worker: ThisWorker, model: str, version: Version) -> ModelReady:
     return ModelReady(name=_find(worker, model, version).name)
 
 
 @router.get("/models/{model}/ready", summary="A model's readiness", responses=READ)
-async def model_ready(worker: ThisWorker, model: Model) -> ModelReady:
+async def model_ready(worker: ThisWorker, model: str) -> ModelReady:
     return await version_ready(worker, model, "1")
 
 
 @router.post("/models/{model}/infer", summary="Run a model", **INFER)
-async def infer(exchange: Annotated[Exchange, takes(None, InferenceRequest, demo=DEMO)], model: Model) -> RawResponse:
+async def infer(exchange: Annotated[Exchange, takes(None, InferenceRequest)], model: str) -> RawResponse:
     """Binary tensors follow the JSON, whose length is then in the header `Inference-Header-Content-Length`."""
     return await infer_version(exchange, model, "1")
 
 
 @router.post("/models/{model}/versions/{version}/infer", summary="Run a version", **INFER)
 async def infer_version(
-    exchange: Annotated[Exchange, takes(None, InferenceRequest, demo=DEMO)], model: Model, version: Version
+    exchange: Annotated[Exchange, takes(None, InferenceRequest)], model: str, version: Version
 ) -> RawResponse:
     _find(exchange.worker, model, version)  # before the body is read; it may be another module by then
     tensors, request_id, as_binary, timeout_ms, digest = await _read(exchange, model)

@@ -1,12 +1,18 @@
 """The pages for people: the explorer at `/` and the API reference at `/docs`. Nothing comes from another host."""
 
+from contextlib import suppress
+
 from fastapi import APIRouter, Request, Response
-from fastapi.openapi.docs import get_swagger_ui_html
-from fastapi.responses import RedirectResponse
+from fastapi.responses import JSONResponse, RedirectResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.types import Scope
 
-EXPLORER_HEADERS = {
+from gatedffn.errors import APIError
+from gatedffn.server.access import check_access
+from gatedffn.server.examples import with_examples
+from gatedffn.server.routing import ThisWorker
+
+PAGE_HEADERS = {
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
         "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
@@ -16,34 +22,39 @@ EXPLORER_HEADERS = {
 }
 
 
-class ExplorerFiles(StaticFiles):
+class PageFiles(StaticFiles):
     async def get_response(self, path: str, scope: Scope) -> Response:
         response = await super().get_response(path, scope)
-        response.headers.update(EXPLORER_HEADERS)
+        response.headers.update(PAGE_HEADERS)
         return response
 
 
-explorer_files = ExplorerFiles(packages=[("gatedffn.server", "static")])
+static_files = PageFiles(packages=[("gatedffn.server", "static")])
 
 router = APIRouter(include_in_schema=False)
-router.mount("/static", explorer_files)
+router.mount("/static", static_files)
 router.mount("/swagger", StaticFiles(packages=[("fastapi_swagger", "resources")]))
 
 
 @router.get("/")
 async def explorer(request: Request) -> Response:
-    return await explorer_files.get_response("explorer.html", request.scope)
+    return await static_files.get_response("explorer.html", request.scope)
 
 
 @router.get("/docs")
 async def reference(request: Request) -> Response:
     if request.scope.get("raw_path", b"").endswith(b"/"):  # its links are relative
         return RedirectResponse("../docs")
-    return get_swagger_ui_html(
-        openapi_url="openapi.json",
-        title="gatedffn API",
-        swagger_js_url="swagger/swagger-ui-bundle.js",
-        swagger_css_url="swagger/swagger-ui.css",
-        swagger_favicon_url="swagger/favicon-32x32.png",
-        swagger_ui_parameters={"validatorUrl": None, "tryItOutEnabled": True},
-    )
+    response = await static_files.get_response("reference.html", request.scope)
+    del response.headers["content-security-policy"]  # Swagger UI needs inline styles and images
+    return response
+
+
+@router.get("/openapi.json")
+async def openapi_file(request: Request, worker: ThisWorker) -> Response:
+    """It needs no key, so its examples name the resident modules only to a caller who may list them."""
+    modules = []
+    with suppress(APIError):
+        check_access(request.scope["gatedffn.exchange"])
+        modules = list(worker.catalog.modules.values())
+    return JSONResponse(with_examples(request.app.openapi(), modules), headers={"cache-control": "no-store"})
