@@ -59,7 +59,7 @@ def memory() -> str:
                 call()
             lines.append((f"peak of a request to `{route}`", max(samples) - resident, "its body", x.nbytes))
     rows = ((what, f"{a / MIB:,.0f}", beside, f"{b / MIB:,.0f}", f"{a / b:.2f}×") for what, a, beside, b in lines)
-    legend = f"The fixed amount is {fixed / MIB:,.0f} MiB: a server with its two workers and one of the modules, less that module."
+    legend = f"The fixed amount is {fixed / MIB:,.0f} MiB: a server with one module, less that module."
     return f"### Memory\n\n{legend}\n\n{table(('resident memory', 'MiB', 'beside', 'MiB', 'ratio'), rows)}"
 
 

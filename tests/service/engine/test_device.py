@@ -6,10 +6,10 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from gatedffn.device.torch import Device
 
 from gatedffn.engine import discovery
 from gatedffn.engine.cuda import StagedRunner, graphs, runner
+from gatedffn.engine.device import Device
 from gatedffn.errors import SetupError, UnavailableError
 from gatedffn.jobs import Signature
 from gatedffn_kernels import Weights, gpu
