@@ -34,7 +34,7 @@ def read_module_file(path: Path, name: str, activation: str | None = None) -> La
     if variant is None:
         raise SetupError(f'{path} does not name its activation; put "activation" in its metadata, or give --activation')
     weights = partial(_weights, file, variant)
-    return LazyWeights(name, weights(lambda key: file.entries[key].empty(key)), partial(weights, file.read))
+    return LazyWeights(name, weights(lambda key: file.entries[key].meta(key)), partial(weights, file.read))
 
 
 def _weights(file: TensorFile, variant: str, read: Callable[[str], Tensor]) -> Weights:

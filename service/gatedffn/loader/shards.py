@@ -50,7 +50,7 @@ class Shards:
         return entries[name]
 
     def meta(self, name: str, indices: Sequence[int] | None = None) -> Tensor:
-        return self.entry(name).empty(name, indices)
+        return self.entry(name).meta(name, indices)
 
     def read(self, name: str, indices: Sequence[int] | None = None) -> Tensor:
         self.entry(name)

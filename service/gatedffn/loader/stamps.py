@@ -4,7 +4,6 @@ A file that is preallocated or overwritten in place has its full size and a vali
 all there, and safetensors has no checksum. Only time tells that the writer is done.
 """
 
-import fcntl
 import logging
 import os
 import signal
@@ -13,6 +12,8 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 log = logging.getLogger(__name__)
 
@@ -75,8 +76,10 @@ def _is_changing(watch: Watch) -> bool:
 
 def _has_writer(path: Path) -> bool:
     """Linux refuses a read lease on a file that is open for writing. Where it grants no leases, nothing is known."""
-    if sys.platform != "linux" or not path.is_file():
+    if sys.platform != "linux" or not path.is_file() or _is_on_network(path):
         return False
+    import fcntl  # which Windows lacks
+
     descriptor = os.open(path, os.O_RDONLY)
     try:
         fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # a writer's arrival would send SIGIO, which kills
@@ -86,3 +89,11 @@ def _has_writer(path: Path) -> bool:
     finally:
         os.close(descriptor)  # which ends the lease
     return False
+
+
+def _is_on_network(path: Path) -> bool:
+    """NFS and SMB refuse a lease that their server has not delegated, with the same error as for a writer."""
+    real = path.resolve()
+    mounts = {each.mountpoint: each.fstype for each in psutil.disk_partitions(all=True)}
+    kind = next((mounts[str(each)] for each in (real, *real.parents) if str(each) in mounts), "")
+    return kind.startswith(("nfs", "cifs", "smb"))

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -53,14 +54,14 @@ class Entry(NamedTuple):
         bits = re.search(r"\d+", self.dtype)  # every dtype's name gives its width, but BOOL's
         return math.prod(self.shape) * (int(bits[0]) if bits else 8) // 8
 
-    def empty(self, name: str, indices: Sequence[int] | None = None, device: str = "meta") -> Tensor:
-        """Room for the tensor, or for `tensor[indices]`."""
+    def meta(self, name: str, indices: Sequence[int] | None = None) -> Tensor:
+        """The tensor, or `tensor[indices]`, on torch's meta device."""
         if self.dtype not in DTYPES:
             raise SetupError(f"{quote(name, 200)} is {self.dtype}, a dtype that no weight format of gatedffn has")
         if 0 in self.shape:
             raise SetupError(f"{quote(name, 200)} cannot be a weight: it has shape {list(self.shape[:8])}")
         shape = self.shape if indices is None else (len(indices), *self.shape[1:])
-        return torch.empty(shape, dtype=DTYPES[self.dtype], device=device)
+        return torch.empty(shape, dtype=DTYPES[self.dtype], device="meta")
 
 
 @dataclass(frozen=True)
@@ -100,17 +101,17 @@ class TensorFile:
         The library's own `pread` reads a whole tensor to give a slice of it, and holds the GIL meanwhile, which would
         stop an engine that loads a module while it serves others.
         """
-        tensor = self.entries[name].empty(name, indices, "cpu")
+        meta = self.entries[name].meta(name, indices)
         indices = (0,) if indices is None else indices
-        pieces = tensor.view(-1).view(torch.uint8).view(len(indices), -1).numpy()
+        pieces = np.empty((len(indices), meta.nbytes // len(indices)), np.uint8)  # NumPy asks for huge pages
         with _reading(self.path), self.path.open("rb") as file:
             count = 0
             for index, piece in zip(indices, pieces, strict=True):
                 file.seek(self.offsets[name] + index * len(piece))
-                count += file.readinto(piece)
-            if count != tensor.nbytes or Stamp.of(self.path) != self.stamp:
+                count += file.readinto(piece.data)
+            if count != meta.nbytes or Stamp.of(self.path) != self.stamp:
                 raise SetupError(f"{self.path} changed while it was being loaded; try again once it is complete")
-        return tensor
+        return torch.from_numpy(pieces).view(meta.dtype).view(meta.shape)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import shutil
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import save
@@ -69,6 +70,15 @@ def test_a_file_is_not_settled_while_a_writer_has_it_open(tmp_path, monkeypatch)
             assert watch.settled()
     with watch.path.open("rb"):
         assert watch.settled()
+
+
+@linux
+def test_a_refused_lease_means_nothing_on_a_network_volume(tmp_path, monkeypatch):
+    mounts = [SimpleNamespace(mountpoint="/", fstype="ext4"), SimpleNamespace(mountpoint=str(tmp_path), fstype="nfs4")]
+    monkeypatch.setattr(stamps.psutil, "disk_partitions", lambda all: mounts)
+    monkeypatch.setattr(stamps, "QUIET_SECONDS", 0)
+    with (tmp_path / "file").open("wb"):
+        assert Watch(tmp_path / "file").settled()
 
 
 @pytest.mark.parametrize("written", [0, 0.83])

@@ -84,7 +84,7 @@ def _rank(group: Config, module: str) -> int:
 
 def _projection(parts: Parts, weights: Config) -> Projection:
     """(`weight` [N, K], or `weight_packed`, less `weight_zero_point`) · `weight_scale` / `weight_global_scale`"""
-    bits, is_float = weights.get("num_bits", 8), weights.get("type", "int").lower() == "float"
+    bits, is_float = weights.get("num_bits", 0) or 8, weights.get("type", "int").lower() == "float"
     if is_float:
         codes = fp8_codes(parts) if bits == 8 else fp4_codes(parts.matrix("weight_packed", torch.uint8))
     elif "weight_packed" in parts.left:
