@@ -40,7 +40,7 @@ class HubFolder(Folder):
         self._cache = Path(constants.HF_HUB_CACHE).expanduser() / repo_folder_name(repo_id=repo, repo_type="model")
         self._ref = self._cache / "refs" / (asked or "main")
         self._opened, self._is_from_cache = {}, False
-        self._headers: dict[str, dict[str, Entry]] = {}  # of the files that are needed, but not downloaded yet
+        self._headers: dict[str, dict[str, Entry]] = {}  # of the files that are needed, and were not in the cache
         with self._explained():
             self.revision, files = self._resolve()
         self._ref_is_stale = self.revision != self._cached_commit()
@@ -74,7 +74,6 @@ class HubFolder(Folder):
         if not (self.path / name).exists():
             with self._explained():
                 self._retry(download)
-        self._headers.pop(name, None)
         return self.path / name
 
     def entries(self, name: str) -> Mapping[str, Entry]:
@@ -93,7 +92,8 @@ class HubFolder(Folder):
 
     def read(self, name: str, tensor: str, indices: Sequence[int] | None) -> Tensor:
         data = super().read(name, tensor, indices)
-        if self._ref_is_stale and not self._headers:
+        # Another process may download the rest, as each engine loads only its own modules.
+        if self._ref_is_stale and all((self.path / each).exists() for each in self._headers):
             self._move_ref()
         return data
 

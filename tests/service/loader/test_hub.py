@@ -132,6 +132,13 @@ def test_an_offline_start_takes_a_newer_commit_once_that_has_been_loaded(pushed,
     assert_loads(find_modules([REPO]), pushed.new)
 
 
+def test_a_commit_counts_as_loaded_when_several_engines_share_its_modules(pushed, monkeypatch):
+    for engine, modules in enumerate([find_modules([REPO]), find_modules([REPO])]):
+        modules[engine].load()
+    go_offline(monkeypatch)
+    assert_loads(find_modules([REPO]), pushed.new)
+
+
 def test_an_offline_start_names_the_other_commits_when_another_program_has_moved_the_branch(pushed, monkeypatch):
     huggingface_hub.hf_hub_download(REPO, "config.json")
     go_offline(monkeypatch)
