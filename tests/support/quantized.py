@@ -122,6 +122,18 @@ def compressed(name, format, targets=("Linear",), **weights):
     return Layout({"quant_method": "compressed-tensors", "format": name, "config_groups": {"0": group}}, write, format)
 
 
+CT_INT4 = compressed("pack-quantized", "int4", num_bits=4, group_size=32)
+CT_NVFP4 = compressed(
+    "nvfp4-pack-quantized",
+    "nvfp4",
+    num_bits=4,
+    type="float",
+    strategy="tensor_group",
+    group_size=16,
+    scale_dtype=torch.float8_e4m3fn,
+)
+
+
 def rounded_in_groups(weight, bits, size, symmetric, order):
     """Signed codes, scales and zero points, and what they stand for. Each group is `size` entries of `order`."""
     args = QuantizationArgs(num_bits=bits, group_size=size, symmetric=symmetric)

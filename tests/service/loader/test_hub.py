@@ -4,7 +4,7 @@ import json
 import logging
 import shutil
 
-import huggingface_hub
+import huggingface_hub.hf_api
 import pytest
 
 from gatedffn.errors import SetupError

@@ -16,7 +16,6 @@ from support.server import serving
 
 MLP = "model.layers.0.mlp"
 EXPERTS = 3
-FP4 = {"num_bits": 4, "type": "float"}
 
 # With d_model and d_ff, which are no multiples of the block or the group wherever the layout allows that.
 DENSE = {
@@ -38,7 +37,7 @@ DENSE = {
     "ct int8 with one zero": (q.compressed("int-quantized", "int8", strategy="tensor", symmetric=False), 24, 37),
     "ct packed int8": (q.compressed("pack-quantized", "int8", strategy="channel"), 22, 37),
     "ct packed int8 groups": (q.compressed("pack-quantized", "int8", group_size=16, symmetric=False), 48, 80),
-    "ct int4": (q.compressed("pack-quantized", "int4", num_bits=4, group_size=32), 64, 96),
+    "ct int4": (q.CT_INT4, 64, 96),
     "ct int4 with zeros": (q.compressed("pack-quantized", "int4", num_bits=4, group_size=32, symmetric=False), 64, 96),
     "ct int4 per channel": (q.compressed("pack-quantized", "int4", num_bits=4, strategy="channel"), 22, 37),
     "ct int4 per channel with zeros": (
@@ -46,19 +45,12 @@ DENSE = {
         22,
         37,
     ),
-    "ct nvfp4": (
-        q.compressed(
-            "nvfp4-pack-quantized",
-            "nvfp4",
-            **FP4,
-            strategy="tensor_group",
-            group_size=16,
-            scale_dtype=torch.float8_e4m3fn,
-        ),
-        48,
-        80,
+    "ct nvfp4": (q.CT_NVFP4, 48, 80),
+    "ct mxfp4": (
+        q.compressed("mxfp4-pack-quantized", "mxfp4", num_bits=4, type="float", group_size=32, scale_dtype=torch.uint8),
+        64,
+        96,
     ),
-    "ct mxfp4": (q.compressed("mxfp4-pack-quantized", "mxfp4", **FP4, group_size=32, scale_dtype=torch.uint8), 64, 96),
     "gptq": (q.gptq(), 72, 104),
     "gptq with zeros": (q.gptq(sym=False), 72, 104),
     "gptq v2": (q.gptq(sym=False, checkpoint_format="gptq_v2"), 72, 104),

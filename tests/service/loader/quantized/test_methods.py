@@ -15,16 +15,7 @@ from support.checkpoints import edit_config
 
 MLP = "model.layers.0.mlp"
 FP8, GPTQ, AWQ, NVFP4 = q.fp8((32, 32)), q.gptq(), q.awq(), q.MODELOPT_NVFP4
-INT4 = q.compressed("pack-quantized", "int4", num_bits=4, group_size=32)
-CT_NVFP4 = q.compressed(
-    "nvfp4-pack-quantized",
-    "nvfp4",
-    num_bits=4,
-    type="float",
-    strategy="tensor_group",
-    group_size=16,
-    scale_dtype=torch.float8_e4m3fn,
-)
+INT4, CT_NVFP4 = q.CT_INT4, q.CT_NVFP4
 NAN, INF = float("nan"), float("inf")
 
 
