@@ -14,6 +14,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from gatedffn.errors import SetupError
 from gatedffn.loader.locations import is_synthetic
+from gatedffn_kernels import spec
 
 DEFAULT_PORT = 8000
 FROM_ENVIRONMENT = {"auto_envvar_prefix": "GATEDFFN"}
@@ -64,7 +65,7 @@ Backend = Annotated[Literal["auto", "triton", "cpu", "torch"], typer.Option(help
 Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads.", show_default="the CPU quota")]
 Only = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Keep the modules that match. May be repeated.")]
 ActivationName = Annotated[str | None, typer.Option(metavar="NAME", help="For a module file that names none.")]
-Quantize = Annotated[Literal["int8"] | None, typer.Option(help="Round the weights to 8 bits.")]
+Quantize = Annotated[spec.Quantize | None, typer.Option(help="Round weights that are not quantised yet.")]
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ FLOATS = {dtype.name: dtype for dtype in (FLOAT32, BFLOAT16, FLOAT16, FLOAT64)}
 FLOAT_NAMES = {dtype: name for name, dtype in FLOATS.items()}  # dtype.name is rebuilt on each call
 
 MAX_AXES = 16
+SHORT_BYTES = 32 << 10  # copying this much is quicker than avoiding the copy
 
 
 def cast(array: Array, dtype: DType) -> Array:
@@ -37,3 +38,8 @@ def view(buffer: Buffer, offset: int, dtype: DType, shape: tuple[int, ...]) -> A
 def raw(array: Array) -> memoryview:
     """The array's bytes in row-major order, not copied if they already are."""
     return array.ravel().view(np.uint8).data
+
+
+def to_bytes(array: Array) -> bytes | memoryview:
+    """The same, only to be read."""
+    return array.tobytes() if array.nbytes < SHORT_BYTES else raw(array)

@@ -12,7 +12,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 import numpy as np
 
-from gatedffn.codecs import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, MAX_AXES, Array, Buffer, DType, raw, view
+from gatedffn.codecs import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, MAX_AXES, Array, Buffer, DType, to_bytes, view
 from gatedffn.codecs.impostors import identify
 from gatedffn.errors import InvalidError, UndecodableError, quote
 
@@ -47,16 +47,18 @@ def decode(body: Buffer) -> tuple[dict[str, Array], Mapping[str, str]]:
     """The tensors, as views of `body`, and the metadata."""
     header, start = read_header(body)
     check_size(header, len(body) - start)
-    return {
-        name: view(body, start + entry.data_offsets[0], DTYPES[entry.dtype], entry.shape)
-        for name, entry in header.entries.items()
-    }, header.metadata
+    tensors = {}
+    for name, entry in header.entries.items():
+        tensors[name] = view(body, start + entry.data_offsets[0], DTYPES[entry.dtype], entry.shape)
+    return tensors, header.metadata
 
 
 def encode(tensors: Mapping[str, Array]) -> list[Buffer]:
     """The pieces of a body, in order."""
-    layout = tuple([(name, array.dtype, array.shape) for name, array in tensors.items()])
-    return [_header_for(layout), *map(raw, tensors.values())]
+    layout: tuple[tuple[str, DType, tuple[int, ...]], ...] = ()
+    for name, array in tensors.items():
+        layout += ((name, array.dtype, array.shape),)
+    return [_header_for(layout), *map(to_bytes, tensors.values())]
 
 
 def read_header(body: Buffer) -> tuple[Header, int]:

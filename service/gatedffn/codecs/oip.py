@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from msgspec import Raw, Struct
 
-from gatedffn.codecs import BFLOAT16, FLOAT16, FLOAT32, Array, Buffer, DType, binary, raw, text, view
+from gatedffn.codecs import BFLOAT16, FLOAT16, FLOAT32, Array, Buffer, DType, binary, text, to_bytes, view
 from gatedffn.errors import InvalidError, UndecodableError
 
 FLOAT_TYPES = {"FP32": FLOAT32, "FP16": FLOAT16, "BF16": BFLOAT16}
@@ -112,7 +112,7 @@ def encode(model: str, request_id: str | None, y: Array, as_binary: bool) -> lis
     response = {"model_name": model, "model_version": "1", "outputs": [output]}
     if request_id is not None:
         response["id"] = request_id
-    return [text.encode(response), raw(y)] if as_binary else [text.encode(response)]
+    return [text.encode(response), to_bytes(y)] if as_binary else [text.encode(response)]
 
 
 def _read_request(document: bytes | bytearray) -> Request:

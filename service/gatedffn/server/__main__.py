@@ -23,6 +23,7 @@ log = logging.getLogger("gatedffn.server")
 
 LAST_WORDS_SECONDS = 1  # once the supervisor has gone, for the last responses to leave
 SPARE_FILES = 96  # for everything but connections
+COLLECT_AFTER = 20_000  # new objects; at Python's 700, a few dozen open requests would start a collection
 TICKS_PER_CHECK = 5
 
 
@@ -90,6 +91,7 @@ class Server(uvicorn.Server):
 async def serve(start: Start) -> NoReturn:
     server = Server(start)
     gc.freeze()  # so that no collection under load walks everything that was imported
+    gc.set_threshold(COLLECT_AFTER)
     allocator.reuse_buffers()
     await server.serve(sockets=[])
     logging.shutdown()

@@ -1,4 +1,4 @@
-"""The middleware that every request passes through: its id, its deadline, errors, metrics and the log."""
+"""The middleware that every request passes through: its id, access, its deadline, errors, metrics and the log."""
 
 import asyncio
 import itertools
@@ -6,9 +6,9 @@ import logging
 import math
 import re
 import secrets
-from collections.abc import Sequence
 from time import monotonic
 
+from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -17,14 +17,18 @@ from gatedffn.codecs import text
 from gatedffn.errors import (
     APIError,
     InvalidError,
+    MethodNotAllowedError,
     NotFoundError,
     OverloadedError,
     StalledError,
     UnauthorizedError,
     UnavailableError,
+    error_for,
     quote,
 )
-from gatedffn.server.exchange import JSON_HEADER, Exchange, RawResponse
+from gatedffn.server.access import check_access
+from gatedffn.server.exchange import JSON_HEADER, Exchange
+from gatedffn.server.routing import RouteTable
 from gatedffn_kernels.errors import InputError, UnknownNameError
 
 log = logging.getLogger(__name__)
@@ -41,77 +45,77 @@ NOT_STARTED = {"code": UnavailableError.code, "detail": "the app's lifespan has 
 
 
 class Admission:
-    def __init__(self, app: ASGIApp, routes: Sequence[str]) -> None:
-        """`routes` label the metrics. The last stands for every other path."""
-        self._app = app
-        self._routes = {path: index for index, path in enumerate(routes)}
-        self._id_format = secrets.token_hex(6).encode() + b"-%x"
-        self._numbers = itertools.count()
+    def __init__(self, app: ASGIApp, routes: RouteTable) -> None:
+        self._app, self._routes = app, routes
+        self._ids = map((secrets.token_hex(6).encode() + b"-%x").__mod__, itertools.count())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         if (worker := scope["app"].worker) is None:
             return await JSONResponse(NOT_STARTED, UnavailableError.status)(scope, receive, send)
-        exchange = scope["gatedffn.exchange"] = Exchange(worker, scope, receive, send)
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        if path.endswith("/") and path != "/" and not (scope.get("raw_path") or b"").lower().endswith(b"%2f"):
+            path, scope["path"] = path[:-1], scope["path"][:-1]
+        label, is_guarded, endpoint, parameters = self._routes.find(scope["method"], path)
+        exchange = Exchange(worker, scope, receive, send)
         given_id = exchange.headers.get(b"x-request-id")
-        is_fit = given_id and REQUEST_ID.fullmatch(given_id)
-        exchange.request_id = given_id if given_id and is_fit else self._id_format % next(self._numbers)
-        if scope["path"].endswith("/") and _route_path(scope) != "/" and not _ends_in_escaped_slash(scope):
-            scope["path"] = scope["path"][:-1]
+        exchange.request_id = given_id if given_id and REQUEST_ID.fullmatch(given_id) else next(self._ids)
         worker.open.add(exchange)
         try:
+            if is_guarded:
+                check_access(exchange)
+                worker.check_ready()
             if timeout := exchange.headers.get(b"x-timeout-ms"):
                 exchange.set_deadline(_milliseconds(timeout))
-            await self._app(scope, receive, exchange.send)
+            if endpoint:
+                await exchange.respond(*await endpoint(exchange, *parameters))
+            else:
+                await self._app(scope | {"gatedffn.exchange": exchange}, receive, exchange.send)
         except asyncio.CancelledError:
             if not exchange.abandoned or exchange.task.uncancel():  # the ASGI server has cancelled it
                 raise
-            await _respond_with_error(exchange, exchange.abandoned)
+            await self._respond_with_error(exchange, path, exchange.abandoned)
         except Exception as error:
             if exchange.status:
                 raise
-            await _respond_with_error(exchange, error)
+            await self._respond_with_error(exchange, path, error)
         finally:
             worker.open.remove(exchange)
-            del scope["gatedffn.exchange"]  # so that no cycle keeps the tensors until the next collection
             exchange.release()
-            self._record(exchange)
+            seconds = monotonic() - exchange.began
+            worker.row[metrics.REQUESTS[label] + exchange.status] += 1
+            metrics.REQUEST_SECONDS[label].observe(worker.row, seconds)
+            if worker.settings.access_log:
+                _log_access(exchange, seconds)
 
-    def _record(self, exchange: Exchange) -> None:
-        scope, row, status = exchange.scope, exchange.worker.row, exchange.status
-        route = self._routes.get(getattr(scope.get("route"), "path_format", ""), len(self._routes) - 1)
-        seconds = monotonic() - exchange.began
-        row[metrics.REQUESTS[route] + status] += 1
-        metrics.REQUEST_SECONDS[route].observe(row, seconds)
-        if exchange.worker.settings.access_log:
-            request_id, method, path = exchange.request_id.decode(), scope["method"], scope["path"][:200]
-            fields = {"request_id": request_id, "method": method, "path": path, "status": status, "seconds": seconds}
-            log.info("%s %r %d %.2f ms %s", method, path, status, 1e3 * seconds, request_id, extra={"fields": fields})
-
-
-async def _respond_with_error(exchange: Exchange, error: Exception) -> None:
-    if isinstance(error, InputError):
-        error = (NotFoundError if isinstance(error, UnknownNameError) else InvalidError)(str(error))
-    elif not isinstance(error, APIError):
-        request_id = exchange.request_id.decode()
-        log.error("request %s failed", request_id, exc_info=error, extra={"fields": {"request_id": request_id}})
-        error = APIError(f"the server failed; its log has the cause, under request {request_id}")
-    exchange.worker.row[metrics.ERRORS + error.status] += 1
-    detail = error.detail.encode(errors="backslashreplace").decode()  # JSON can bring in half a surrogate pair
-    # The Open Inference Protocol has its own shape for an error.
-    is_oip = _route_path(exchange.scope).startswith("/v2")
-    fields = {"error": detail} if is_oip else {"code": error.code, "detail": detail}
-    headers = [JSON_HEADER, *ERROR_HEADERS.get(error.status, ()), *exchange.error_headers]
-    await exchange.respond(RawResponse(error.status, headers, [text.encode(fields)]))
+    async def _respond_with_error(self, exchange: Exchange, path: str, error: Exception) -> None:
+        headers = [JSON_HEADER]
+        if isinstance(error, HTTPException):  # the router's 404 or 405
+            hint = "/docs lists what there is"
+            if error.status_code == MethodNotAllowedError.status:
+                allowed = ", ".join(self._routes.methods(path)) or "GET"  # a static file
+                headers.append((b"allow", allowed.encode()))
+                hint = f"use {allowed}"
+            error = error_for(error.status_code)(f"there is no {exchange.scope['method'][:16]} {quote(path)}; {hint}")
+        elif isinstance(error, InputError):
+            error = (NotFoundError if isinstance(error, UnknownNameError) else InvalidError)(str(error))
+        elif not isinstance(error, APIError):
+            request_id = exchange.request_id.decode()
+            log.error("request %s failed", request_id, exc_info=error, extra={"fields": {"request_id": request_id}})
+            error = APIError(f"the server failed; its log has the cause, under request {request_id}")
+        exchange.worker.row[metrics.ERRORS + error.status] += 1
+        detail = error.detail.encode(errors="backslashreplace").decode()  # JSON can bring in half a surrogate pair
+        # The Open Inference Protocol has its own shape for an error.
+        fields = {"error": detail} if path.startswith("/v2") else {"code": error.code, "detail": detail}
+        await exchange.respond(error.status, headers + ERROR_HEADERS.get(error.status, []), [text.encode(fields)])
 
 
-def _route_path(scope: Scope) -> str:
-    return str(scope["path"].removeprefix(scope.get("root_path", "")))
-
-
-def _ends_in_escaped_slash(scope: Scope) -> bool:
-    return (scope.get("raw_path") or b"").lower().endswith(b"%2f")
+def _log_access(exchange: Exchange, seconds: float) -> None:
+    request_id, status = exchange.request_id.decode(), exchange.status
+    method, path = exchange.scope["method"], exchange.scope["path"][:200]
+    fields = {"request_id": request_id, "method": method, "path": path, "status": status, "seconds": seconds}
+    log.info("%s %r %d %.2f ms %s", method, path, status, 1e3 * seconds, request_id, extra={"fields": fields})
 
 
 def _milliseconds(header: bytes) -> float:

@@ -5,13 +5,15 @@ import os
 
 import numpy as np
 
-from gatedffn.codecs import Array, raw
+from gatedffn.codecs import Array
 from gatedffn.errors import OverloadedError
 from gatedffn.ipc import shared_memory
 
 SMALLEST_ORDER = mmap.PAGESIZE.bit_length() - 1
 SLACK = 4  # address space for each byte of the budget, as sizes are rounded up and free blocks lie apart
-WORTH_FINDING_BYTES = 32 << 10  # copying less is quicker than asking for an array's address
+LEAST_IDLE_BYTES = 32 << 20
+
+Block = tuple[int, int]  # its offset and its order
 
 
 class Arena:
@@ -26,31 +28,28 @@ class Arena:
         self._map = mmap.mmap(self.descriptor, 0)
         self.memory = memoryview(self._map)
         self.idle_bytes = 0  # in freed blocks that still have their pages
+        self.most_idle_bytes = LEAST_IDLE_BYTES
         self._address = np.frombuffer(self._map, np.uint8).ctypes.data
         self._free: list[list[int]] = [*([] for _ in range(self._top)), [0]]  # offsets, by order
 
-    def allocate(self, nbytes: int) -> tuple[int, int]:
-        """The block's offset and order."""
-        order = max((nbytes - 1).bit_length(), SMALLEST_ORDER)
+    def allocate(self, nbytes: int) -> Block:
+        order = (nbytes - 1 | mmap.PAGESIZE - 1).bit_length() if nbytes else SMALLEST_ORDER
         if order > self._top or not self._free[order]:
             self._split(order)
-        self.idle_bytes = max(0, self.idle_bytes - (1 << order))
+        self.idle_bytes = self.idle_bytes - (1 << order) if self.idle_bytes >> order else 0
         return self._free[order].pop(), order
 
-    def free(self, offset: int, order: int) -> None:
-        self._free[order].append(offset)
-        self.idle_bytes += 1 << order
+    def free(self, blocks: list[Block]) -> None:
+        for offset, order in blocks:
+            self._free[order].append(offset)
+            self.idle_bytes += 1 << order
+        if self.idle_bytes > self.most_idle_bytes:
+            self.trim()
 
     def find(self, array: Array) -> int | None:
         """The array's offset, if it lies here already."""
-        if array.nbytes >= WORTH_FINDING_BYTES and array.flags.c_contiguous:
-            offset: int = array.ctypes.data - self._address
-            if 0 <= offset < len(self.memory):
-                return offset
-        return None
-
-    def write(self, offset: int, array: Array) -> None:
-        self.memory[offset : offset + array.nbytes] = raw(array)
+        offset: int = array.ctypes.data - self._address
+        return offset if array.flags.c_contiguous and 0 <= offset < len(self.memory) else None
 
     def trim(self) -> None:
         """Joins free blocks with their free buddies, and gives their pages back."""

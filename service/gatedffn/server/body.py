@@ -20,41 +20,41 @@ SHORT_BYTES = 32 << 10  # quick to decode, whatever it holds, and gone before an
 LEAST_INFLATE_BYTES, MOST_INFLATE_BYTES = 32 << 10, 16 << 20
 
 
-async def read_json(exchange: Exchange) -> bytes:
-    return b"".join(await _read(exchange, exchange.worker.settings.max_json_body, "--max-json-body", JSON_GROWTH))
+async def read(exchange: Exchange, is_binary: bool) -> Any:
+    """Bytes; but a long binary body is a view of shared memory, where an engine reads its tensors with no further copy.
 
-
-async def read_binary(exchange: Exchange) -> bytes | memoryview:
-    """A long body is put together in shared memory, where an engine can read its tensors with no further copy."""
-    chunks = await _read(exchange, exchange.worker.settings.max_body, "--max-body", BINARY_GROWTH)
-    if len(chunks) == 1:
-        return chunks[0]
-    length = sum(map(len, chunks))
-    body = exchange.worker.arena.memory[(offset := exchange.allocate(length)) : offset + length]
-    await exchange.run(length, _move, chunks, body)
-    return body
-
-
-async def _read(exchange: Exchange, limit: int, flag: str, growth: int) -> deque[bytes]:
-    """Headers alone hold nothing, and only bytes that have really come may use the budget's reserve."""
-    declared, budget = _declared_length(exchange, limit, flag), exchange.worker.budget
-    reserved = growth * declared if growth * declared > budget.small else 0
-    if reserved:
+    Headers alone hold nothing, and only bytes that have really come may use the budget's reserve.
+    """
+    worker, headers = exchange.worker, exchange.headers
+    if is_binary:
+        limit, flag, growth = worker.settings.max_body, "--max-body", BINARY_GROWTH
+    else:
+        limit, flag, growth = worker.settings.max_json_body, "--max-json-body", JSON_GROWTH
+    declared = int(headers.get(b"content-length", 0))
+    reserved = growth * declared if growth * declared > worker.budget.small else 0
+    if reserved or declared > limit:
+        check_length(declared, limit, flag)
         exchange.hold(reserved)  # so that a 429 comes before the body does
         exchange.hold(0)
     chunks: deque[bytes] = deque()
     length, more = 0, True
     while more:
-        chunk, more = await exchange.receive(max(declared, length) // MOST_PERIODS)
+        chunk, more = await exchange.receive((declared or length) // MOST_PERIODS)
         chunks.append(chunk)
         length += len(chunk)
-        check_length(length, limit, flag)
-        if more or length > SHORT_BYTES:
+        if more or length > SHORT_BYTES or length > limit:
+            check_length(length, limit, flag)
             exchange.hold(max(reserved, growth * length))
-    encoding = exchange.headers.get(b"content-encoding")
-    if encoding is None or encoding.lower() == b"identity":
-        return chunks
-    return await _inflate(exchange, chunks, encoding.lower(), limit, flag, growth)
+    if (encoding := headers.get(b"content-encoding")) and encoding.lower() != b"identity":
+        chunks = await _inflate(exchange, chunks, encoding.lower(), limit, flag, growth)
+    if len(chunks) == 1:
+        return chunks[0]
+    if not is_binary:
+        return b"".join(chunks)
+    length = sum(map(len, chunks))
+    body = worker.arena.memory[(offset := exchange.allocate(length)) : offset + length]
+    await exchange.run(length, _move, chunks, body)
+    return body
 
 
 def _move(chunks: deque[bytes], body: memoryview) -> None:
@@ -67,7 +67,7 @@ def _move(chunks: deque[bytes], body: memoryview) -> None:
 async def stream(exchange: Exchange) -> AsyncIterator[bytes]:
     """A module file, which is not held in memory."""
     limit, flag = exchange.worker.settings.max_upload, "--max-upload"
-    _declared_length(exchange, limit, flag)
+    check_length(int(exchange.headers.get(b"content-length", 0)), limit, flag)
     if exchange.headers.get(b"content-encoding", b"identity").lower() != b"identity":
         raise UndecodableError("the body has a Content-Encoding, but a module file must come uncompressed")
     length, more = 0, True
@@ -94,12 +94,6 @@ async def decode_json(exchange: Exchange, document: bytes, decode: Callable[...,
 def check_length(length: int, limit: int, flag: str) -> None:
     if length > limit:
         raise TooLargeError(f"the body has at least {length} bytes, but {flag} is {limit} ({format_size(limit)})")
-
-
-def _declared_length(exchange: Exchange, limit: int, flag: str) -> int:
-    length = int(exchange.headers.get(b"content-length", 0))
-    check_length(length, limit, flag)
-    return length
 
 
 async def _inflate(

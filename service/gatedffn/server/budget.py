@@ -14,15 +14,19 @@ class Budget:
     def __init__(self, limit: int, table: metrics.Table, index: int) -> None:
         self.limit = limit
         self.small = int(limit * SMALL_SHARE)
+        self._unreserved = int(limit * (1 - RESERVE_SHARE))
         self._held, self._index = table.of_workers(metrics.HELD_BYTES), index
 
     def held(self) -> float:
         return sum(self._held)
 
+    def give_back(self, charge: int) -> None:
+        self._held[self._index] -= charge
+
     def change(self, old: int, new: int) -> None:
         """Changes one request's charge, or raises and leaves it."""
         self._held[self._index] += new - old
-        ceiling = self.limit if new <= self.small else int(self.limit * (1 - RESERVE_SHARE))
+        ceiling = self.limit if new <= self.small else self._unreserved
         if new > old and sum(self._held) > ceiling:
             self._held[self._index] -= new - old
             if new > ceiling:

@@ -4,12 +4,12 @@ import asyncio
 import math
 from collections.abc import Callable, Sequence
 from time import monotonic
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from starlette.types import Message, Receive, Scope, Send
 
 from gatedffn import metrics
-from gatedffn.codecs import Array, Buffer, text
+from gatedffn.codecs import SHORT_BYTES, Array, Buffer, text, to_bytes
 from gatedffn.errors import APIError, DeadlineError, HungUpError, error_for
 from gatedffn.jobs import Cancel, RowsJob, TensorsJob
 from gatedffn.server.link import Link
@@ -26,22 +26,19 @@ SEND_BYTES = 256 << 10
 LONG_WORK_BYTES = 4 << 20  # of JSON, or as much other work: enough to hold up the event loop
 
 
-class RawResponse(NamedTuple):
-    status: int
-    headers: Headers
-    pieces: Sequence[Buffer]
+RawResponse = tuple[int, Headers, Sequence[Buffer]]  # the status, the headers, and the body in pieces
 
 
 class Exchange:
     """Most requests change few of these attributes, so their first values are the class's."""
 
     status = 0  # of the response, once that has begun
+    request_id = b""
     held = 0
     deadline = math.inf
     stalls_at = math.inf  # finite while it waits for the body
     queue_seconds = compute_seconds = 0.0
     abandoned: APIError | None = None
-    error_headers: Sequence[tuple[bytes, bytes]] = ()
     _owed = 0  # bytes of the body that must arrive by `stalls_at`
     _is_computing = False
     _timer: asyncio.TimerHandle | None = None
@@ -52,7 +49,6 @@ class Exchange:
         self.worker = worker
         self.scope = scope
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        self.request_id = b""
         self.began = monotonic()
         self.task: asyncio.Task[Any] = asyncio.current_task()  # type: ignore[assignment]
         self._receive = receive
@@ -74,23 +70,22 @@ class Exchange:
 
     def share(self, array: Array) -> int:
         """The array's offset in shared memory, to which it is copied unless it came there as the body."""
-        arena = self.worker.arena
-        if (offset := arena.find(array)) is None:
-            arena.write(offset := self.allocate(array.nbytes), array)
+        arena, nbytes = self.worker.arena, array.nbytes
+        if nbytes < SHORT_BYTES or (offset := arena.find(array)) is None:
+            offset = self.allocate(nbytes)
+            arena.memory[offset : offset + nbytes] = to_bytes(array)
         return offset
 
     def release(self, _: object = None) -> None:
         """Gives everything back, as soon as nothing can touch it any more."""
-        self.drop_deadline()
+        if self._timer:
+            self._timer.cancel()
         if self._unfinished and not self._unfinished.done():
             self._unfinished.add_done_callback(self.release)
             return
         worker = self.worker
-        worker.budget.change(self.held, 0)
-        for block in self._blocks:
-            worker.arena.free(*block)
-        if worker.arena.idle_bytes > worker.most_idle_bytes:
-            worker.arena.trim()
+        worker.budget.give_back(self.held)
+        worker.arena.free(self._blocks)
 
     # Waiting
 
@@ -182,14 +177,15 @@ class Exchange:
             message = self._start(message["status"], list(message.get("headers", ())))
         await self._send(message)
 
-    async def respond(self, response: RawResponse) -> None:
+    async def respond(self, status: int, headers: Headers, pieces: Sequence[Buffer]) -> None:
         """The pieces are copied as they go: a socket may keep what it is given for longer than the request lasts."""
-        send, length = self._send, sum(map(len, response.pieces))
-        await send(self._start(response.status, [*response.headers, (b"content-length", b"%d" % length)]))
+        send, length = self._send, sum(map(len, pieces))
+        headers.append((b"content-length", b"%d" % length))
+        await send(self._start(status, headers))
         if length <= SEND_BYTES:
-            await send({"type": "http.response.body", "body": b"".join(response.pieces)})
+            await send({"type": "http.response.body", "body": b"".join(pieces)})
             return
-        for piece in response.pieces:
+        for piece in pieces:
             for start in range(0, len(piece), SEND_BYTES):
                 chunk = bytes(piece[start : start + SEND_BYTES])
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})

@@ -1,48 +1,54 @@
-"""How a request gets from FastAPI's router to an endpoint."""
+"""Declaring routes, and finding the one for a request."""
 
-from typing import Annotated
+from collections.abc import Awaitable, Callable, Sequence
+from functools import lru_cache
+from typing import Annotated, NamedTuple
 
 from fastapi import APIRouter, Depends, Request
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
-from starlette.types import Receive, Scope, Send
 
-from gatedffn.server.access import check_access
-from gatedffn.server.exchange import Exchange
+from gatedffn.server.exchange import RawResponse
 from gatedffn.server.worker import Worker
 
 BEARER = Depends(HTTPBearer(auto_error=False, description="GATEDFFN_API_KEY, if the server has one."))
 
 
-class GuardedRoute(APIRoute):
-    """It needs access, and a server that is ready.
-
-    An endpoint that takes a body is given the `Exchange` and the path's parameters, and returns a `RawResponse`.
-    FastAPI describes such a route, but would buffer its body unbounded and validate every number as a Python object.
-    """
-
-    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange: Exchange = scope["gatedffn.exchange"]
-        method = scope["method"]
-        is_served = method in (self.methods or ())
-        if is_served or method == "HEAD":  # which FastAPI answers as a GET
-            check_access(exchange)
-            exchange.worker.check_ready()
-        if is_served and method in ("POST", "PUT"):
-            await exchange.respond(await self.endpoint(exchange, **scope["path_params"]))
-        else:
-            await super().handle(scope, receive, send)
-
-
 def new_router(tag: str, *, prefix: str = "", public: bool = False) -> APIRouter:
-    """A public route needs no key, so it must name no module."""
-    return APIRouter(
-        prefix=prefix,
-        tags=[tag],
-        route_class=APIRoute if public else GuardedRoute,
-        dependencies=[] if public else [BEARER],
-        generate_unique_id_function=lambda route: route.name,
-    )
+    """A public route needs no key, so it must name no module. The others also need a server that is ready."""
+    dependencies = [] if public else [BEARER]
+    return APIRouter(prefix=prefix, tags=[tag], dependencies=dependencies, generate_unique_id_function=lambda r: r.name)
+
+
+class Match(NamedTuple):
+    label: int  # for the metrics
+    is_guarded: bool = False
+    # An endpoint that takes a body is called directly, with the `Exchange` and the path's parameters. FastAPI
+    # describes it, but would buffer its body unbounded, and validate every number as a Python object.
+    endpoint: Callable[..., Awaitable[RawResponse]] | None = None
+    parameters: tuple[str, ...] = ()
+
+
+class RouteTable:
+    def __init__(self, routes: Sequence[APIRoute]) -> None:
+        self.labels = (*dict.fromkeys(route.path_format for route in routes), "other")
+        self.find = lru_cache(maxsize=1024)(self._find)
+        self._routes = routes
+
+    def methods(self, path: str) -> list[str]:
+        return sorted(
+            {method for route in self._routes if route.path_regex.match(path) for method in route.methods or ()}
+        )
+
+    def _find(self, method: str, path: str) -> Match:
+        served_as = "GET" if method == "HEAD" else method
+        for route in self._routes:
+            if served_as in (route.methods or ()) and (found := route.path_regex.match(path)):
+                endpoint = route.endpoint if method in ("POST", "PUT") else None
+                return Match(
+                    self.labels.index(route.path_format), BEARER in route.dependencies, endpoint, found.groups()
+                )
+        return Match(len(self.labels) - 1)
 
 
 async def _worker(request: Request) -> Worker:

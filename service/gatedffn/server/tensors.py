@@ -9,7 +9,7 @@ from gatedffn.codecs import FLOAT32, FLOAT64, FLOAT_NAMES, FLOATS, Array, DType,
 from gatedffn.errors import InvalidError, quote, suggest
 from gatedffn.loader.metadata import check_keys
 from gatedffn.server import body
-from gatedffn.server.exchange import JSON_HEADER, Exchange, RawResponse
+from gatedffn.server.exchange import JSON_HEADER, LONG_WORK_BYTES, Exchange, RawResponse
 from gatedffn.server.options import parse_options
 from gatedffn.server.schemas import Options
 from gatedffn_kernels.activations import PARAMETERS, find_variant
@@ -63,8 +63,9 @@ class Call(Generic[O]):
         array = self.tensors.pop(name)
         if not self.is_binary:
             return text.narrow(name, array, dtype)
-        if array.dtype != dtype:
-            self.exchange.hold(self.exchange.held + array.size * dtype.itemsize)
+        if array.dtype == dtype:
+            return array
+        self.exchange.hold(self.exchange.held + array.size * dtype.itemsize)
         return cast(array, dtype)
 
     def take_rest(self) -> dict[str, Array]:
@@ -89,7 +90,7 @@ class Call(Generic[O]):
     async def respond(self, tensors: dict[str, Array], **facts: Any) -> RawResponse:
         """`facts` join `shape` and `dtype` in a JSON response. A binary one has only its tensors."""
         if self.is_binary:
-            return RawResponse(200, [BINARY_HEADER], binary.encode(tensors))
+            return 200, [BINARY_HEADER], binary.encode(tensors)
         y = tensors["y"]
 
         def encode() -> bytes:
@@ -97,15 +98,20 @@ class Call(Generic[O]):
             return text.encode({**written, **facts, "shape": y.shape, "dtype": FLOAT_NAMES[y.dtype]})
 
         work_bytes = sum([each.nbytes for each in tensors.values()])
-        return RawResponse(200, [JSON_HEADER], [await self.exchange.run(work_bytes, encode)])
+        return (
+            200,
+            [JSON_HEADER],
+            [encode() if work_bytes <= LONG_WORK_BYTES else await self.exchange.in_thread(encode)],
+        )
 
 
 async def read_call(exchange: Exchange, fields: Fields[O]) -> Call[O]:
     is_binary = exchange.headers.get(b"content-type", b"").lower().startswith(BINARY_TYPES)
+    content = await body.read(exchange, is_binary)
     options: dict[str, Any] = {}
     metadata: Mapping[str, str] = {}
     if is_binary:
-        tensors, metadata = binary.decode(await body.read_binary(exchange))
+        tensors, metadata = binary.decode(content)
         for name in tensors:
             if name not in fields.tensors:
                 raise fields.refuse(name, fields.tensors)
@@ -113,7 +119,7 @@ async def read_call(exchange: Exchange, fields: Fields[O]) -> Call[O]:
             check_keys(metadata, (*fields.option_names, "activation"))
             options = {name: value for name, value in metadata.items() if name in fields.option_names}
     else:
-        tensors, content = {}, await body.read_json(exchange)
+        tensors = {}
         for name, value in (await body.decode_json(exchange, content, text.decode, content, fields.tensors)).items():
             if name not in fields.tensors and name not in fields.option_names:
                 raise fields.refuse(name, [*fields.tensors, *sorted(fields.option_names - set(PARAMETERS))])

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from gatedffn import messages, metrics
 from gatedffn.errors import StalledError, UnavailableError
 from gatedffn.ipc import Channel
-from gatedffn.server.arena import Arena
+from gatedffn.server.arena import LEAST_IDLE_BYTES, Arena
 from gatedffn.server.budget import Budget
 from gatedffn.server.catalog import Catalog
 from gatedffn.server.link import Link
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 SWEEP_SECONDS = 0.1
 TRIM_SWEEPS = 50
 IDLE_SHARE = 1 / 4  # of --max-memory: what all workers together may keep of freed shared memory
-LEAST_IDLE_BYTES = 32 << 20
 
 
 class Worker:
@@ -44,7 +43,6 @@ class Worker:
         self.table, self.row = table, table.worker(index)
         self.budget = Budget(settings.max_memory, table, index)
         self.arena = Arena(settings.max_memory)
-        self.most_idle_bytes = LEAST_IDLE_BYTES
         self.links: list[Link] = []  # one for each engine
         self.open: set[Exchange] = set()
         self.threads = ThreadPoolExecutor(thread_name_prefix="codec")
@@ -84,7 +82,7 @@ class Worker:
     def _update(self, status: messages.Status, changes: dict[str, messages.ModuleSpec | None]) -> Any:
         old = self.catalog.modules
         self.status, self.not_ready_reason = status, status.not_ready_reason
-        self.most_idle_bytes = max(LEAST_IDLE_BYTES, int(IDLE_SHARE * self.budget.limit / max(1, status.workers)))
+        self.arena.most_idle_bytes = max(LEAST_IDLE_BYTES, int(IDLE_SHARE * self.budget.limit / max(1, status.workers)))
         if changes:
             self.catalog = self.catalog.updated(changes)
         barriers = [self.links[old[name].engine].barrier() for name in changes if name in old]

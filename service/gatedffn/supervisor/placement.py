@@ -20,7 +20,6 @@ def place(modules: Sequence[Found], devices: Sequence[str], free_bytes: Sequence
     if any(taken > whole for taken, whole in zip(used, room, strict=True)):
         offers = " and ".join(f"{name} has {format_size(free)}" for name, free in zip(devices, room, strict=True))
         raise SetupError(
-            f"the weights need {format_size(sum(used))}, but {offers} free; "
-            "choose fewer with --only, or try --quantize int8"
+            f"the weights need {format_size(sum(used))}, but {offers} free; choose fewer with --only, or try --quantize"
         )
     return placed

@@ -1,14 +1,13 @@
 """A mixture of experts in one call."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import tritonclient.http as triton
-from safetensors.torch import save_file
 
 from support.maths import expected_experts, expected_ffn, random_routes, random_rows, random_tensors
+from support.mixtures import write_mixture
 from support.server import assert_refused, assert_served_close, serving
 
 EXPERTS, TOP_K, WIDTH = 6, 3, 24
@@ -19,15 +18,7 @@ HELD = (1, 4, 5)
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("mixture")
-    tensors = {
-        f"model.layers.0.mlp.experts.{expert}.{name[2:]}_proj.weight": stacked[expert].T.contiguous()
-        for name, stacked in TENSORS.items()
-        for expert in range(EXPERTS)
-    }
-    save_file(tensors, folder / "model.safetensors")
-    config = {"model_type": "olmoe", "hidden_size": WIDTH, "num_hidden_layers": 1}
-    (folder / "config.json").write_text(json.dumps(config | {"num_experts": EXPERTS, "num_experts_per_tok": TOP_K}))
+    folder = write_mixture(tmp_path_factory.mktemp("mixture"), TENSORS, TOP_K)
     with serving(f"whole={folder}", f"part={folder}", "--only=whole.*", "--only=part.*.[145]", "--workers=2") as server:
         yield server
 

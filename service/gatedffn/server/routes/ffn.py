@@ -12,7 +12,7 @@ from gatedffn.server.exchange import Exchange, RawResponse
 from gatedffn.server.experts import ROUTING
 from gatedffn.server.openapi import takes, tensor_route
 from gatedffn.server.routing import new_router
-from gatedffn.server.rows import check_digest, check_flops, compute_rows, count_rows
+from gatedffn.server.rows import check_digest, check_flops, compute_rows, count_rows, output_widths
 from gatedffn.server.schemas import FFNOptions, FFNRequest, FFNResponse, ResidentRequest
 from gatedffn.server.tasks import compute_task
 from gatedffn.server.tensors import Call, Fields, check_activation, read_call
@@ -23,7 +23,6 @@ from gatedffn_kernels.spec import TENSOR_NAMES, Clamps, spec_of
 router = new_router("FFN")
 
 FIELDS = Fields(FFNOptions, ("x", *ROUTING, *TENSOR_NAMES))
-OUTPUTS = ("y", "hidden")
 
 
 @router.post("/ffn/{variant}", summary="Run a resident module, or posted weights", **tensor_route(FFNResponse))
@@ -69,14 +68,15 @@ def _find_module(call: Call[FFNOptions], variant: str | None) -> ModuleSpec:
 
 async def _run_resident(call: Call[FFNOptions], module: ModuleSpec) -> RawResponse:
     dtype, options, tensors = call.dtype_of("x"), call.options, call.tensors
-    check_digest(module, options.digest)
+    if options.digest is not None:
+        check_digest(module, options.digest)
     routing = {name: tensors.pop(name) for name in ROUTING if name in tensors} if len(tensors) > 1 else {}
     if len(tensors) > 1 or options.sets_parameters:
         given = " and ".join([*call.take_parameters(), *options.clamps()])
         raise InvalidError(f"{given} came, but a resident module owns its parameters")
     x = call.take("x", FLOAT32 if dtype == FLOAT64 else dtype)
     outputs = await compute_rows(call.exchange, module, x, routing, options.hidden, call.is_binary)
-    return await call.respond(dict(zip(OUTPUTS, outputs, strict=False)), module=module.name)
+    return await call.respond(outputs, module=module.name)
 
 
 async def _run_posted(call: Call[FFNOptions], variant: str) -> RawResponse:
@@ -89,17 +89,16 @@ async def _run_posted(call: Call[FFNOptions], variant: str) -> RawResponse:
     x = call.take("x", call.dtype_of("x"))
     parameters, weights, clamps = call.take_parameters(), call.take_rest(), options.clamps()
     spec = spec_of({name: each.shape for name, each in weights.items()}, variant, clamps=Clamps.of(**clamps))
-    leading, rows = count_rows(x, spec, "the posted FFN")
-    check_flops(exchange, rows, spec.flops_per_row)
+    leading, rows = count_rows(x.shape, spec, "the posted FFN")
+    check_flops(rows, spec.flops_per_row, exchange.worker.settings.max_flops)
 
-    widths = dict(zip(OUTPUTS[: 1 + options.hidden], (spec.d_out, spec.d_ff), strict=False))
     widest = max(4, x.itemsize, *(each.itemsize for each in weights.values()))
     found = await compute_task(
         exchange,
         variant,
         clamps,
         {"x": x.reshape(rows, spec.d_model), **weights, **parameters},
-        {name: (*leading, width) for name, width in widths.items()},
+        {name: (*leading, width) for name, width in output_widths(spec, options.hidden).items()},
         is_binary=call.is_binary,
         is_ffn=True,
         working_bytes=sum(each.size * widest for each in weights.values() if each.itemsize < widest),  # wider copies

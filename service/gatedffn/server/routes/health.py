@@ -55,4 +55,4 @@ async def ready(worker: ThisWorker) -> Probe:
 
 @router.get("/metrics", summary="Prometheus metrics", response_class=PlainTextResponse)
 async def metrics(worker: ThisWorker, request: Request) -> PlainTextResponse:
-    return PlainTextResponse(Scrape(worker, request.app.route_labels).render(), media_type=PROMETHEUS_TEXT)
+    return PlainTextResponse(Scrape(worker, request.app.route_table.labels).render(), media_type=PROMETHEUS_TEXT)

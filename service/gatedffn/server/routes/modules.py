@@ -59,7 +59,7 @@ async def put_module(exchange: Annotated[Exchange, takes(UploadOptions)], name: 
         exchange.drop_deadline()  # only the supervisor knows whether it is too late to give up
         deadline = exchange.deadline if exchange.deadline < math.inf else None
         module, is_new = await worker.supervisor.call(messages.Put(name, draft, deadline))
-    return RawResponse(201 if is_new else 200, [JSON_HEADER], [_describe(module).model_dump_json().encode()])
+    return 201 if is_new else 200, [JSON_HEADER], [_describe(module).model_dump_json().encode()]
 
 
 @router.delete(

@@ -7,7 +7,7 @@ from fastapi import Depends, Path
 from pydantic import BaseModel, Field
 
 from gatedffn import __version__
-from gatedffn.codecs import oip
+from gatedffn.codecs import Buffer, oip
 from gatedffn.errors import NotFoundError, UnavailableError, UndecodableError, quote
 from gatedffn.messages import ModuleSpec
 from gatedffn.server import body
@@ -146,17 +146,21 @@ async def infer_version(
     tensors, request_id, as_binary, timeout_ms, digest = await _read(exchange, model)
     if timeout_ms:
         exchange.set_deadline(timeout_ms)
-    check_digest(module := exchange.worker.catalog.get(model), digest)
-    (y,) = await compute_rows(exchange, module, tensors.pop("x"), tensors, False, as_binary)
+    module = exchange.worker.catalog.get(model)
+    if digest is not None:
+        check_digest(module, digest)
+    y = (await compute_rows(exchange, module, tensors.pop("x"), tensors, False, as_binary))["y"]
     if as_binary:
         pieces = oip.encode(model, request_id, y, as_binary)
-        response = RawResponse(200, [OCTETS_HEADER, (JSON_LENGTH, b"%d" % len(pieces[0]))], pieces)
+        headers = [OCTETS_HEADER, (JSON_LENGTH, b"%d" % len(pieces[0]))]
     else:
         pieces = await exchange.run(y.nbytes, oip.encode, model, request_id, y, as_binary)
-        response = RawResponse(200, [JSON_HEADER], pieces)
+        headers = [JSON_HEADER]
     # Most HTTP libraries offer a list of encodings unasked, and numbers compress badly. Naming just one is a choice.
     encoding = exchange.headers.get(b"accept-encoding", b"")
-    return await _compress(exchange, response, encoding) if encoding in WINDOW_BITS else response
+    if encoding in WINDOW_BITS:
+        return 200, [*headers, (b"content-encoding", encoding)], await _compress(exchange, pieces, encoding)
+    return 200, headers, pieces
 
 
 def _find(worker: Worker, model: str, version: str) -> ModuleSpec:
@@ -170,9 +174,9 @@ async def _read(exchange: Exchange, model: str) -> oip.Inference:
     parse_options(NoOptions, exchange.scope["query_string"])
     stated = exchange.headers.get(JSON_LENGTH)
     if stated is None:
-        document = await body.read_json(exchange)
+        document = await body.read(exchange, is_binary=False)
         return await body.decode_json(exchange, document, oip.decode, document, document)
-    content = await body.read_binary(exchange)
+    content = await body.read(exchange, is_binary=True)
     if not (stated.isdigit() and len(stated) < 20 and int(stated) <= len(content)):
         raise UndecodableError(
             f"Inference-Header-Content-Length is {quote(stated.decode('latin-1'))}, "
@@ -185,8 +189,7 @@ async def _read(exchange: Exchange, model: str) -> oip.Inference:
     return await body.decode_json(exchange, document, oip.decode, document, content)
 
 
-async def _compress(exchange: Exchange, response: RawResponse, encoding: bytes) -> RawResponse:
-    exchange.hold(exchange.held + sum(map(len, response.pieces)))
+async def _compress(exchange: Exchange, pieces: list[Buffer], encoding: bytes) -> list[bytes]:
+    exchange.hold(exchange.held + sum(map(len, pieces)))
     packer = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=WINDOW_BITS[encoding])
-    pieces = await exchange.in_thread(lambda: [*map(packer.compress, response.pieces), packer.flush()])
-    return RawResponse(response.status, [*response.headers, (b"content-encoding", encoding)], pieces)
+    return await exchange.in_thread(lambda: [*map(packer.compress, pieces), packer.flush()])
