@@ -19,7 +19,7 @@ from gatedffn.settings import Settings
 WORKER_COMMAND = [sys.executable, "-P", "-m", "gatedffn.server"]
 ENGINE_COMMAND = [sys.executable, "-P", "-m", "gatedffn.engine"]
 DEFAULT_ENVIRONMENT = {
-    "GOMP_SPINCOUNT": "10000",  # by default OpenMP's idle threads spin for milliseconds, on cores that the workers need
+    "GOMP_SPINCOUNT": "300",  # by default OpenMP's idle threads spin for milliseconds, on cores that the workers need
     "OPENBLAS_NUM_THREADS": "1",  # NumPy would start a thread for each core, and multiplies nothing here
 }
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
