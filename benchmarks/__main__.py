@@ -9,7 +9,7 @@ import subprocess
 import sys
 from typing import NamedTuple
 
-from benchmarks.environment import NO_TELEMETRY, PEERS, ROOT, Environment, describe
+from benchmarks.environment import CPU_PEERS, NO_TELEMETRY, PEERS, ROOT, Environment, describe
 
 RESULTS = ROOT / "benchmarks/results"
 
@@ -28,6 +28,11 @@ SECTIONS = {
     "costs": Section("The cost of the server's processes", "costs", "fastapi uvicorn"),
     "interfaces": Section("The other routes, start-up and memory", "interfaces", "httpx tritonclient transformers"),
     "kernel": Section("The dense CPU kernel", "cpu_kernel", environment=PEERS),
+    "cpu-peers": Section(
+        "Mixtures and quantised weights on the CPU", "cpu_peers", "numba kt-kernel onnxruntime", CPU_PEERS
+    ),
+    "quantization": Section("The cost of `--quantize`", "quantization_accuracy", "transformers"),
+    "weights-memory": Section("Memory for weights", "weights_memory"),
     "activations": Section("Activations", "activations", "numba"),
     "overload": Section("Overload", "overload"),
     "soak": Section("Soak", "soak"),

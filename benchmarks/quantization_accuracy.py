@@ -21,6 +21,11 @@ TOPICS = ("execmodel", "objects", "exceptions", "import", "assignment", "compari
 TOKENS = 256  # from the start of each topic of Python's own help
 STEP = 8  # every eighth token's row is compared with float64
 HEADER = ("model", "FFN weights", "median row error", "99th percentile", "worst", "perplexity", "same next token")
+LEGEND = f"""\
+A row's error is ‖y − ref‖₂ / ‖ref‖₂ against float64 on the stored weights, for the float32 hidden states that the \
+unchanged model gives each module at every {STEP}th token. The text is the first {TOKENS} tokens of {len(TOPICS)} \
+topics of Python's built-in help. "Same next token" is the share of places where the likeliest token is the \
+unchanged model's."""
 
 
 def lines(source: str) -> Iterator[tuple[str, ...]]:
@@ -71,3 +76,4 @@ def _predictions(model: nn.Module, texts: list[Tensor]) -> tuple[float, Tensor]:
 if __name__ == "__main__":
     with torch.no_grad():
         print(table(HEADER, (line for source in sys.argv[1:] or MODELS for line in lines(source))))
+    print(f"\n{LEGEND}")

@@ -23,10 +23,10 @@ LAYERS, EXPERTS, D_MODEL, D_FF = 6, 32, 2048, 768
 ROWS, TOP_K = 24, 8
 HEADER = ("source", "weights, MiB", "fixed, MiB", "resident over the weights", "peak over resident, in layers")
 LEGEND = f"""\
-"Fixed" is the resident memory of an engine that serves one tiny mixture in the same format, and is taken off the other \
-columns. "Resident" is read once every module has had a request of {ROWS} rows. "Peak" is the high-water mark since the \
-engine started. With `--quantize`, the weights and a layer are counted at their quantised size. The FP8 and GPTQ \
-checkpoints are {LAYERS} layers of {EXPERTS} experts of {D_MODEL}×{D_FF}, with random codes."""
+"Fixed" is the resident memory of an engine that serves one tiny mixture in the same format, and is taken off the \
+other columns. "Resident" is read once every module has had a request of {ROWS} rows. "Peak" is the high-water mark \
+since the engine started. With `--quantize`, the weights and a layer are counted at their quantised size. The FP8 \
+and GPTQ checkpoints are {LAYERS} layers of {EXPERTS} experts of {D_MODEL}×{D_FF}, with random codes."""
 
 
 def _fp8(d_in: int, d_out: int) -> dict[str, Tensor]:

@@ -44,7 +44,7 @@ class FFN:
 
     def __call__(self, x: Tensor, hidden: bool) -> tuple[Tensor, ...]:
         w, wide = self.weights, _widened(x, self.weights)
-        with torch.autocast(x.device.type, enabled=False):
+        with torch._C._DisableAutocast():
             up = w.up.apply(wide)  # [rows, d_ff]
             if w.gate is None:
                 h = formulas.plain_hidden(self._activate, up, w.parameter)
@@ -68,7 +68,7 @@ class Experts:
     def __call__(self, x: Tensor, slots: Tensor, expert_weights: Tensor) -> Tensor:
         wide = _widened(x, self.weights)
         y = wide.new_zeros(len(x), self.weights.down.d_out)
-        for slot in slots[slots >= 0].unique().tolist():
+        for slot in torch.unique(slots[slots >= 0]).tolist():
             rows, picks = torch.where(slots == slot)
             expert, weight = self._experts[slot], expert_weights[rows, picks, None]
             if self.weights.routing_on_input:

@@ -52,7 +52,7 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], in_au
 
 def _autograd(operator: Any, in_autograd: bool, x: Tensor, *rest: Any) -> Any:
     others = [each for each in rest if isinstance(each, Tensor)]
-    if any(forward_ad.unpack_dual(each).tangent is not None for each in (x, *others)):
+    if any(forward_ad.unpack_dual(each).tangent is not None for each in (x, *others)):  # type: ignore[no-untyped-call]
         raise NotImplementedError(f"{operator.name()} is for inference and has no forward-mode derivative")
 
     def compute(x: Tensor) -> Any:

@@ -60,7 +60,7 @@ def experts(weights: Weights, x: Tensor, expert_ids: Tensor, expert_weights: Ten
 
 def mix(spec: Spec, expert: Callable[[int, Tensor], Tensor], x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """The weighted sum of `expert(slot, rows)` over each row's experts that are held, in x's dtype."""
-    y, used = x.new_zeros(len(x), spec.d_out), set(ids.unique().tolist())
+    y, used = x.new_zeros(len(x), spec.d_out), set(torch.unique(ids).tolist())
     for slot, expert_id in enumerate(spec.expert_ids):
         if expert_id in used:
             rows, picks = torch.where(ids == expert_id)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 from numbers import Real
-from typing import Literal, get_args
+from typing import Literal, cast, get_args
 
 from gatedffn_kernels.activations import LARGEST_FLOAT32, find_variant
 from gatedffn_kernels.errors import InputError
@@ -42,6 +42,8 @@ class Clamps:
             raise InputError(f"clamp is {self.clamp!r:.40}, but must be 'gate' or 'activation'")
         if self.clamp == "activation" and self.limit is None:
             raise InputError("clamp is 'activation', but there is no limit to clamp it to")
+        object.__setattr__(self, "limit", self.limit and float(self.limit))  # an int or a NumPy scalar may have come
+        object.__setattr__(self, "up_offset", float(self.up_offset))
 
     @classmethod
     def of(cls, limit: float | None = None, clamp: ClampMode | None = None, up_offset: float | None = None) -> "Clamps":
@@ -60,7 +62,7 @@ class Clamps:
     @property
     def bounds(self) -> tuple[float, float, float, float]:
         """gate_max, activation_max, up_max and up_offset, as `formulas.gated` takes them."""
-        limit, offset = inf if self.limit is None else float(self.limit), float(self.up_offset)
+        limit, offset = self.limit or inf, self.up_offset
         return (limit, inf, limit, offset) if self.clamp == "gate" else (inf, limit, limit, offset)
 
     def check(self, gated: bool) -> None:
@@ -70,7 +72,11 @@ class Clamps:
 
 
 def _is_finite(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and abs(value) <= LARGEST_FLOAT32
+    return (
+        isinstance(value, Real)
+        and not isinstance(value, bool)
+        and -LARGEST_FLOAT32 <= cast(float, value) <= LARGEST_FLOAT32
+    )
 
 
 NO_CLAMPS = Clamps()
@@ -116,7 +122,7 @@ class Spec:
         return f"{held} of {self.experts}" if self.experts and held < self.experts else str(self.experts or "")
 
     def __str__(self) -> str:
-        experts = self.experts and f"{self.held_experts} experts"
+        experts = self.held_experts and f"{self.held_experts} experts"
         sizes = f"{self.d_model} → {self.d_ff} → {self.d_out}"
         return ", ".join(filter(None, (self.variant, str(self.clamps), experts, sizes, self.format)))
 

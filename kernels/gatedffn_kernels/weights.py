@@ -122,10 +122,19 @@ class Weights:
 
     @cached_property
     def spec(self) -> Spec:
-        sizes = self.up.d_in, self.up.d_out, self.down.d_out
-        format = "+".join(dict.fromkeys(each.format for each in self.projections))
-        mixture = self.experts, self.expert_ids, self.top_k, self.routing_on_input
-        return Spec(self.activation.name, self.gate is not None, *sizes, format, self.clamps, *mixture)
+        return Spec(
+            activation=self.activation.name,
+            gated=self.gate is not None,
+            d_model=self.up.d_in,
+            d_ff=self.up.d_out,
+            d_out=self.down.d_out,
+            format="+".join(dict.fromkeys(each.format for each in self.projections)),
+            clamps=self.clamps,
+            experts=self.experts,
+            expert_ids=self.expert_ids,
+            top_k=self.top_k,
+            routing_on_input=self.routing_on_input,
+        )
 
     @property
     def projections(self) -> tuple[Projection, ...]:

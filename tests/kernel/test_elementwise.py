@@ -151,7 +151,7 @@ def test_swish_has_betas_gradient(backend, device):
 
 
 @pytest.mark.parametrize("shape", [(0,), (0, 3), (3, 0)])
-def test_an_empty_tensor_gives_an_empty_answer(shape):
+def test_an_empty_tensor_gives_an_empty_result(shape):
     found = gradients("prelu", torch.empty(shape), alpha=torch.ones(shape[-1]))
     assert found["dx"].shape == shape
     assert found["dalpha"].tolist() == [0] * shape[-1]

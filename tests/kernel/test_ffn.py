@@ -96,7 +96,7 @@ def test_a_row_of_nan_or_infinity_touches_no_other(build, device):
     assert_rows_close(y[::2], expected_ffn(tensors, "silu", x[::2])[0])
 
 
-def test_an_answer_past_float16s_range_is_infinite(build, device):
+def test_a_result_past_float16s_range_is_infinite(build, device):
     ffn = build({"w_up": torch.full((1, 1), 300.0).half(), "w_down": torch.full((1, 1), 281.0).half()}, "relu")
     assert ffn(torch.ones(1, device=device)).item() == 84300
     assert ffn(torch.ones(1, device=device).half()).item() == inf
@@ -111,7 +111,7 @@ def test_a_sum_that_overflows_is_never_hidden_by_the_activation(name, build, dev
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_int8_weights_that_need_no_rounding_give_the_exact_answer(dtype, build, device):
+def test_int8_weights_that_need_no_rounding_give_the_exact_result(dtype, build, device):
     tensors = random_tensors(67, 131, 35, biases=True)
     for name in ("w_gate", "w_up", "w_down"):
         steps = (tensors[name] / tensors[name].abs().amax(dim=0) * 127).round()

@@ -102,3 +102,8 @@ def test_check_reports_on_the_modules_that_it_is_given(module_files):
     assert result.returncode == 0, result.stdout + result.stderr
     assert "biased: swiglu, 33 → 70 → 9, float16" in result.stdout
     assert result.stdout.endswith("Passed.\n")
+
+
+def test_quantize_takes_int4():
+    report = json.loads(run_command("inspect", "random:swiglu:64x64", "--quantize", "int4", "--json").stdout)
+    assert (report["modules"][0]["format"], report["bytes"]) == ("int4", 3 * 64 * 64 * 4.5 / 8)

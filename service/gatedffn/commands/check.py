@@ -93,5 +93,5 @@ def _time(
     return (
         ours,
         watch.seconds(partial(theirs, x, held[slots], routing)),
-        module.nbytes * len(slots.unique()) // len(held),
+        module.nbytes * len(torch.unique(slots)) // len(held),
     )
