@@ -25,7 +25,7 @@ from gatedffn_kernels.cpu.instructions import (
     reserve,
     shuffle,
 )
-from gatedffn_kernels.cpu.machine import BFLOAT16_DOT, INTEGER_BYTES, LANES, PANEL, TILE_ROWS
+from gatedffn_kernels.cpu.machine import BFLOAT16_DOT, INTEGER_BYTES, LANES, PAIRS_PANELS, PANEL, TILE_ROWS
 from gatedffn_kernels.formats import FP4_VALUES, INT4_ZERO
 
 REGISTER, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
@@ -56,6 +56,7 @@ class Code:
     fast_method: ClassVar[Method] = Method.FMA  # for bfloat16 rows
     is_float: ClassVar[bool] = False  # it has no scales, and is as quick to read as its expanded form
     tile_rows: ClassVar[int] = TILE_ROWS  # the most that leave enough registers for decoding
+    paired_rows: ClassVar[int] = 2 * PAIRS_PANELS  # the most that gain by taking two panels at once
     direct_rows: ClassVar[tuple[int, int]] = 8, 6  # with more rows, expanding a block pays: for FMA, and for pairs
 
     def __init__(self, builder: ir.IRBuilder) -> None:
@@ -190,7 +191,7 @@ class Int8(Integers):
 class Nibbles(Integers):
     """The even inputs lie in the low half of a word and the odd ones in the high, so that one shift finds a pair."""
 
-    bits, tile_rows = 4, 4
+    bits, tile_rows, paired_rows = 4, 4, int(PAIRS_PANELS)
 
     def arrange(self, words: ir.Value) -> ir.Value:
         builder = self.builder

@@ -20,5 +20,5 @@ TILE_ROWS = 6
 TILE_REGISTERS = 4 if _has("avx512f") or _has("neon") else 2
 PANEL = TILE_REGISTERS * LANES  # columns
 
-# One row by one narrow panel has so few sums that each multiply-add waits for the last. It then takes two panels.
+# A row or two by a narrow panel have so few sums that each multiply-add waits for the last. They then take two panels.
 PAIRS_PANELS = TILE_REGISTERS < 4

@@ -12,12 +12,12 @@ from gatedffn_kernels.cpu.compiler import inlined, invoke
 from gatedffn_kernels.cpu.dtypes import BFLOAT16, FLOAT32
 from gatedffn_kernels.cpu.machine import PANEL, TILE_ROWS
 from gatedffn_kernels.cpu.matrices import ceil_div, clear, read_int32, read_int64, stack
-from gatedffn_kernels.cpu.microkernel import PAIRED, X_SCALE_BYTES, expander, tiles
-from gatedffn_kernels.cpu.packing import BLOCK_BYTES, Panels, codes_of, pack_block, scales_of
+from gatedffn_kernels.cpu.microkernel import X_SCALE_BYTES, expander, tiles
+from gatedffn_kernels.cpu.packing import Panels, codes_of, pack_block, scales_of
 from gatedffn_kernels.cpu.rows import FLAG_BYTES
 
 STREAM_AHEAD = 8192  # bytes; how far a lone tile prefetches in the weights that it is reading
-EXPANDED_BYTES = max(BLOCK_BYTES, 16384)
+EXPANDED_BYTES = 32768  # at least BLOCK_BYTES
 EXPANDED_SCALE_BYTES = 2 * EXPANDED_BYTES // QUANTIZED_STEP
 ROW_BYTES = 4 * PANEL  # of a panel's sums
 
@@ -38,8 +38,9 @@ class Matmul(NamedTuple):
     input: Input
     tiles: int  # the address of `microkernel.tiles`'s table
     float_tiles: int  # the same for Method.FMA
-    tile_rows: int  # the most in those tables
-    direct_rows: int  # with more, it expands the blocks
+    tile_rows: int  # these three are as in `Code`
+    paired_rows: int
+    direct_rows: int
     expand: int  # the address of `microkernel.expander`; 0 for floats
     expanded_tiles: int
     block_depth: int  # whole groups
@@ -55,7 +56,8 @@ def make_matmul(weights: Panels, format: Format, method: Method, input: Input) -
     group, x_bytes = weights.group, 4 if method == Method.FMA else 2
     group_bytes = group * x_bytes + (X_SCALE_BYTES if method == Method.INT16 else 0)
     code, expanded = format.code, format.expanded(method)
-    direct = tiles(format, method), tiles(format, Method.FMA), code.tile_rows, code.direct_rows[method != Method.FMA]
+    limits = code.tile_rows, code.paired_rows, code.direct_rows[method != Method.FMA]
+    direct = tiles(format, method), tiles(format, Method.FMA), *limits
     if code.is_float:
         return Matmul(weights, input, *direct, 0, 0, group, group_bytes)
     routines = expander(format, method), tiles(expanded, method)
@@ -86,7 +88,7 @@ def multiply(matmul: Matmul, panel: int, scratch: int, stride: int, rows: int, s
         row, share = 0, nbytes // count
         for tile in range(count):
             tile_rows, x_tile, tile_sums = height + (tile < taller), x + row * stride, sums + row * ROW_BYTES
-            routine, distance = read_int64(table, tile_rows), ahead + tile * share - codes
+            routine, distance = read_int64(table, tile_rows - 1), ahead + tile * share - codes
             invoke(routine, x_tile, tile_sums, codes, scales, 0, 0, stride, depth, group, distance, rate)
             row += tile_rows
         x += groups * matmul.group_bytes
@@ -94,24 +96,27 @@ def multiply(matmul: Matmul, panel: int, scratch: int, stride: int, rows: int, s
 
 
 @inlined
-def can_pair(first: Matmul, second: Matmul) -> bool:
-    return first.weights.codes != 0 and first.tiles == second.tiles and first.input.floats == second.input.floats
+def can_pair(first: Matmul, second: Matmul, rows: int) -> bool:
+    alike = first.tiles == second.tiles and first.input.floats == second.input.floats
+    return alike and rows <= first.paired_rows and first.weights.codes != 0
 
 
 @inlined
-def multiply_pair(first: Matmul, panel: int, second: Matmul, other_panel: int, scratch: int, sums: int) -> None:
-    """sums [2, PANEL] += x·panel and x·other_panel, for one row."""
-    weights, routine, x = first.weights, read_int64(first.tiles, PAIRED), _operand(first, scratch)
+def multiply_pair(
+    first: Matmul, panel: int, second: Matmul, other_panel: int, scratch: int, stride: int, rows: int, sums: int
+) -> None:
+    """sums [2, rows, PANEL] += x·panel and x·other_panel."""
+    weights, routine, x = first.weights, read_int64(first.tiles, first.tile_rows + rows - 1), _operand(first, scratch)
     codes, scales = codes_of(weights, panel), scales_of(weights, panel)
     other_codes, other_scales = codes_of(second.weights, other_panel), scales_of(second.weights, other_panel)
-    depth, rate = weights.depth, weights.input_bytes
-    invoke(routine, x, sums, codes, scales, other_codes, other_scales, 0, depth, weights.group, STREAM_AHEAD, rate)
+    depth, group, rate = weights.depth, weights.group, weights.input_bytes
+    invoke(routine, x, sums, codes, scales, other_codes, other_scales, stride, depth, group, STREAM_AHEAD, rate)
 
 
 @inlined
 def redo_flagged_rows(matmul: Matmul, panel: int, scratch: int, stride: int, rows: int, sums: int) -> None:
     """In float32, where `rows.quantize` found int16 too coarse."""
-    weights, routine = matmul.weights, read_int64(matmul.float_tiles, 1)
+    weights, routine = matmul.weights, read_int64(matmul.float_tiles, 0)
     for row in range(rows if matmul.input.integers else 0):
         if read_int32(scratch + row * stride + matmul.input.integers, 0):
             x, row_sums = scratch + row * stride + matmul.input.floats, sums + row * ROW_BYTES

@@ -29,9 +29,8 @@ from gatedffn_kernels.cpu.instructions import (
     opaque,
     prefetch,
 )
-from gatedffn_kernels.cpu.machine import INTEGER_BYTES, LANES, LINE, PAIRS_PANELS, PANEL, TILE_REGISTERS
+from gatedffn_kernels.cpu.machine import INTEGER_BYTES, LANES, LINE, PANEL, TILE_REGISTERS
 
-PAIRED = 0  # in a table of tiles by their rows, the one that takes one row by two panels
 X_SCALE_BYTES = 4  # before each group of int16 x
 SCALES_AHEAD = 1024  # bytes
 
@@ -40,13 +39,14 @@ COLUMNS = range(0, PANEL, LANES)  # where each of a panel's registers starts
 
 @cache
 def tiles(format: Format, method: Method) -> int:
-    """The address of an int64 table of `_define_tile`'s routines, by their rows."""
+    """The address of an int64 table of `_define_tile`'s routines: for 1, 2, … rows by one panel, and then by two."""
     return _table(format, method).ctypes.data
 
 
 @cache
 def _table(format: Format, method: Method) -> Array:
-    shapes = [(1, 1 + PAIRS_PANELS), *((rows, 1) for rows in range(1, format.code.tile_rows + 1))]
+    most = {1: format.code.tile_rows, 2: format.code.paired_rows}
+    shapes = [(rows + 1, panels) for panels in most for rows in range(most[panels])]
     definers = [partial(_define_tile, format, method, *shape) for shape in shapes]
     return np.array(emit_routines(f"tiles_{format.name}_{method.name}", definers), np.int64)
 
@@ -58,7 +58,7 @@ def expander(format: Format, method: Method) -> int:
 
 
 def _define_tile(format: Format, method: Method, rows: int, panels: int, module: ir.Module) -> ir.Function:
-    """sums [rows, PANEL] += x [rows, depth]·panel [depth, PANEL]; or, for one row and two panels, sums [2, PANEL].
+    """sums [panels, rows, PANEL] += x [rows, depth]·panel [depth, PANEL], for one panel or two.
 
     Meanwhile it prefetches `rate` bytes for each input, starting `ahead` bytes after each panel's codes.
     """
@@ -69,14 +69,14 @@ def _define_tile(format: Format, method: Method, rows: int, panels: int, module:
     lines = max(1, step * format.input_bytes // LINE)
     pace = builder.udiv(builder.add(builder.mul(rate, I64(step)), I64(lines - 1)), I64(lines))  # between prefetches
 
-    x_at = _Cursor(builder, x)
+    x_rows, x_at = [opaque(builder, offset(builder, x, row, x_stride)) for row in range(rows)], _Cursor(builder, I64(0))
     codes, scales = ([_Cursor(builder, each) for each in starts[part : 2 * panels : 2]] for part in (0, 1))
     fetches = [_Cursor(builder, offset(builder, each, ahead)) for each in starts[0 : 2 * panels : 2]]
     kind = WORDS if method == Method.INT16 else REGISTER
     totals = [[cgutils.alloca_once(builder, kind) for _ in range(panels * TILE_REGISTERS)] for _ in range(rows)]
 
     def load_x(at: ir.Value, row: int, index: int) -> ir.Value:
-        value = builder.load(offset(builder, offset(builder, at, row, x_stride), index, 4), typ=F32, align=2)
+        value = builder.load(offset(builder, offset(builder, x_rows[row], at), index, 4), typ=F32, align=2)
         return broadcast(builder, value, LANES)
 
     with _groups(builder, depth, group) as length:
@@ -105,7 +105,8 @@ def _define_tile(format: Format, method: Method, rows: int, panels: int, module:
         for row in range(rows):
             x_scale = None if x_scale_at is None else load_x(x_scale_at, row, 0)
             for index, (total, scale) in enumerate(zip(totals[row], group_scales, strict=True)):
-                place = offset(builder, sums_at, row * PANEL + index * LANES, 4)
+                panel, register = divmod(index, TILE_REGISTERS)
+                place = offset(builder, sums_at, (panel * rows + row) * PANEL + register * LANES, 4)
                 _add_group(builder, place, builder.load(total), [scale, x_scale])
     builder.ret_void()
     return builder.function
@@ -131,15 +132,16 @@ def _define_expand(format: Format, method: Method, module: ir.Module) -> ir.Func
 
 
 class _Cursor:
-    """A pointer that moves through memory as the emitted code runs."""
+    """A pointer or an offset that moves through memory as the emitted code runs."""
 
     def __init__(self, builder: ir.IRBuilder, start: ir.Value) -> None:
         self._builder, self._slot = builder, cgutils.alloca_once_value(builder, start)
 
     def take(self, nbytes: ir.Value | int) -> ir.Value:
-        """Emits the pointer to the next `nbytes`, and moves past them."""
-        at = self._builder.load(self._slot)
-        self._builder.store(offset(self._builder, at, nbytes), self._slot)
+        """Emits the place of the next `nbytes`, and moves past them."""
+        builder = self._builder
+        at = builder.load(self._slot)
+        builder.store(builder.add(at, I64(nbytes)) if at.type == I64 else offset(builder, at, nbytes), self._slot)
         return at
 
 

@@ -146,9 +146,9 @@ def _compute_strips(stage: int, task: int, address: int) -> None:
             prefetch_line(constants[side].address + constants[side].stride + line)
     sums = stack(SUMS_BYTES)  # [count × rows, PANEL]
     clear(sums, count * rows * ROW_BYTES)
-    paired = PAIRS_PANELS and rows == 1 and count == 2 and can_pair(first, last)
+    paired = count == 2 and can_pair(first, last, rows)
     if paired:
-        multiply_pair(first, panel, last, panel + apart, scratch, sums)
+        multiply_pair(first, panel, last, panel + apart, scratch, plan.stride, rows, sums)
     for side in range(count):
         matmul, side_sums = read_matmul(addresses[side]), sums + side * rows * ROW_BYTES
         if not paired:
