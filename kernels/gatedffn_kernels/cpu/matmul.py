@@ -11,13 +11,14 @@ from gatedffn_kernels.cpu.codes import QUANTIZED_STEP, Format, Method
 from gatedffn_kernels.cpu.compiler import inlined, invoke
 from gatedffn_kernels.cpu.dtypes import BFLOAT16, FLOAT32
 from gatedffn_kernels.cpu.machine import PANEL, TILE_ROWS
-from gatedffn_kernels.cpu.matrices import ceil_div, clear, read_int32, read_int64, stack
+from gatedffn_kernels.cpu.matrices import ceil_div, clear, divide, read_int32, read_int64, stack
 from gatedffn_kernels.cpu.microkernel import X_SCALE_BYTES, expander, tiles
-from gatedffn_kernels.cpu.packing import Panels, codes_of, pack_block, scales_of
+from gatedffn_kernels.cpu.packing import BLOCK_BYTES, Panels, codes_of, pack_block, scales_of
 from gatedffn_kernels.cpu.rows import FLAG_BYTES
 
 STREAM_AHEAD = 8192  # bytes; how far a lone tile prefetches in the weights that it is reading
 EXPANDED_BYTES = 32768  # at least BLOCK_BYTES
+BLOCK_GROUPS = 1 + (BLOCK_BYTES < 16384)  # of floats; fewer calls of the microkernel
 EXPANDED_SCALE_BYTES = 2 * EXPANDED_BYTES // QUANTIZED_STEP
 ROW_BYTES = 4 * PANEL  # of a panel's sums
 
@@ -59,7 +60,7 @@ def make_matmul(weights: Panels, format: Format, method: Method, input: Input) -
     limits = code.tile_rows, code.paired_rows, code.direct_rows[method != Method.FMA]
     direct = tiles(format, method), tiles(format, Method.FMA), *limits
     if code.is_float:
-        return Matmul(weights, input, *direct, 0, 0, group, group_bytes)
+        return Matmul(weights, input, *direct, 0, 0, group * (BLOCK_GROUPS if weights.codes else 1), group_bytes)
     routines = expander(format, method), tiles(expanded, method)
     return Matmul(weights, input, *direct, *routines, EXPANDED_BYTES // expanded.input_bytes, group_bytes)
 
@@ -70,11 +71,11 @@ def multiply(matmul: Matmul, panel: int, scratch: int, stride: int, rows: int, s
     weights, group = matmul.weights, matmul.weights.group
     expands = matmul.expand != 0 and rows > matmul.direct_rows
     count = ceil_div(rows, TILE_ROWS if expands else matmul.tile_rows)
-    height, taller = divmod(rows, count)  # 13 rows go as 5 + 4 + 4, since a tile of 1 would idle
+    height, taller = divide(rows, count)  # 13 rows go as 5 + 4 + 4, since a tile of 1 would idle
     streams = count == 1 and not expands and weights.codes != 0
     block_depth = weights.depth if streams else matmul.block_depth
     x, next_codes, next_scales = _operand(matmul, scratch), codes_of(weights, panel), scales_of(weights, panel)
-    block, groups, rate = stack(EXPANDED_BYTES), block_depth // group, ceil_div(weights.input_bytes, count)
+    block, groups, rate = stack(EXPANDED_BYTES), ceil_div(block_depth, group), ceil_div(weights.input_bytes, count)
     for k in range(0, weights.depth, block_depth):
         depth = min(block_depth, weights.depth - k)
         table, codes, scales, nbytes = matmul.tiles, next_codes, next_scales, depth * weights.input_bytes

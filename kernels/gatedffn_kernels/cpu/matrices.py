@@ -74,6 +74,17 @@ def ceil_div(typer: Any, count: Any, size: Any) -> tuple[Any, Any]:
     return types.int64(types.int64, types.int64), emit
 
 
+@intrinsic
+def divide(typer: Any, count: Any, size: Any) -> tuple[Any, Any]:
+    """divmod for a count that is not negative. numba's takes twice as long, for Python's rules on signs."""
+    kind = types.UniTuple(types.int64, 2)
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> ir.Value:
+        return context.make_tuple(builder, kind, [builder.udiv(*arguments), builder.urem(*arguments)])
+
+    return kind(types.int64, types.int64), emit
+
+
 def _scalar_reader(stored: Any, result: Any) -> Callable[[int, int], Any]:
     """`read(address, index)` for compiled code."""
 

@@ -65,18 +65,18 @@ def _define_tile(format: Format, method: Method, rows: int, panels: int, module:
     builder, pointers, (x_stride, depth, group, ahead, rate) = routine(module, pointers=6, integers=5)
     x, sums, *starts = pointers
     decoders = [_decoder(builder, format, each) for each in starts[0 : 2 * panels : 2]]
-    step, x_bytes = FLOAT_STEP if format.code.is_float else QUANTIZED_STEP, 4 if method == Method.FMA else 2
+    step, x_bytes = FLOAT_STEP // panels if format.code.is_float else QUANTIZED_STEP, 4 if method == Method.FMA else 2
     lines = max(1, step * format.input_bytes // LINE)
     pace = builder.udiv(builder.add(builder.mul(rate, I64(step)), I64(lines - 1)), I64(lines))  # between prefetches
 
-    x_rows, x_at = [opaque(builder, offset(builder, x, row, x_stride)) for row in range(rows)], _Cursor(builder, I64(0))
+    x_at = _Cursor(builder, x)
     codes, scales = ([_Cursor(builder, each) for each in starts[part : 2 * panels : 2]] for part in (0, 1))
     fetches = [_Cursor(builder, offset(builder, each, ahead)) for each in starts[0 : 2 * panels : 2]]
     kind = WORDS if method == Method.INT16 else REGISTER
     totals = [[cgutils.alloca_once(builder, kind) for _ in range(panels * TILE_REGISTERS)] for _ in range(rows)]
 
     def load_x(at: ir.Value, row: int, index: int) -> ir.Value:
-        value = builder.load(offset(builder, offset(builder, x_rows[row], at), index, 4), typ=F32, align=2)
+        value = builder.load(offset(builder, offset(builder, at, row, x_stride), index, 4), typ=F32, align=2)
         return broadcast(builder, value, LANES)
 
     with _groups(builder, depth, group) as length:
@@ -132,16 +132,15 @@ def _define_expand(format: Format, method: Method, module: ir.Module) -> ir.Func
 
 
 class _Cursor:
-    """A pointer or an offset that moves through memory as the emitted code runs."""
+    """A pointer that moves through memory as the emitted code runs."""
 
     def __init__(self, builder: ir.IRBuilder, start: ir.Value) -> None:
         self._builder, self._slot = builder, cgutils.alloca_once_value(builder, start)
 
     def take(self, nbytes: ir.Value | int) -> ir.Value:
-        """Emits the place of the next `nbytes`, and moves past them."""
-        builder = self._builder
-        at = builder.load(self._slot)
-        builder.store(builder.add(at, I64(nbytes)) if at.type == I64 else offset(builder, at, nbytes), self._slot)
+        """Emits the pointer to the next `nbytes`, and moves past them."""
+        at = self._builder.load(self._slot)
+        self._builder.store(offset(self._builder, at, nbytes), self._slot)
         return at
 
 

@@ -22,7 +22,7 @@ from gatedffn_kernels.arrays import Array, to_array
 from gatedffn_kernels.cpu.codes import CODES, FLOAT_STEP, QUANTIZED_STEP, Format
 from gatedffn_kernels.cpu.compiler import compile_entry, inlined, invoke, record_type
 from gatedffn_kernels.cpu.machine import LANES, LINE, PANEL
-from gatedffn_kernels.cpu.matrices import allocate, clear, copy_element, stack
+from gatedffn_kernels.cpu.matrices import allocate, ceil_div, clear, copy_element, divide, stack
 from gatedffn_kernels.cpu.transpose import slab_packers
 from gatedffn_kernels.errors import InputError
 from gatedffn_kernels.formats import Groups, Projection
@@ -181,10 +181,10 @@ def scales_of(weights: Panels, panel: int) -> int:
 def pack_block(weights: Panels, panel: int, top: int, depth: int, target: int) -> None:
     """Writes the codes of a panel's inputs from `top` on, in as many whole slabs as hold `depth` of them."""
     source, size = weights.source, weights.source.size
-    expert, strip = divmod(panel, weights.panels)
-    columns, slab_rows = min(PANEL, weights.columns - strip * PANEL), 4 * LANES // size
+    expert, strip = divide(panel, weights.panels)
+    columns, slab_rows = min(PANEL, weights.columns - strip * PANEL), ceil_div(4 * LANES, size)
     corner = source.address + expert * source.expert_stride + strip * PANEL * source.column_stride
-    row = top * weights.input_bytes // (PANEL * size)
+    row = divide(top * weights.input_bytes, PANEL * size)[0]
     for slab in range(target, target + depth * weights.input_bytes, SLAB_BYTES):
         start, rows = corner + row * source.row_stride, min(slab_rows, source.rows - row)
         whole = rows == slab_rows and columns == PANEL

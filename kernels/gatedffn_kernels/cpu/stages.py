@@ -15,6 +15,7 @@ from gatedffn_kernels.cpu.matrices import (
     Matrix,
     ceil_div,
     clear,
+    divide,
     load,
     prefetch_line,
     read_float32,
@@ -130,7 +131,7 @@ def _compute_strips(stage: int, task: int, address: int) -> None:
     addresses = (plan.first, plan.up) if stage == HIDDEN else (plan.down, plan.down)
     first, last, gated = read_matmul(addresses[0]), read_matmul(addresses[1]), addresses[0] != addresses[1]
     bands, strips = bands_of(chunk, first), strips_of(first, gated)
-    part, strip = divmod(task, strips)
+    part, strip = divide(task, strips)
     if bands == 1:
         top, bottom = read_int32(chunk.tops, part), read_int32(chunk.tops, part + 1)
     else:

@@ -18,6 +18,7 @@ from numba.core import cgutils
 from gatedffn_kernels.cpu.compiler import OPTIONS, inlined, intrinsic
 from gatedffn_kernels.cpu.instructions import I32, I64, POINTER, call, reserve
 from gatedffn_kernels.cpu.machine import LINE
+from gatedffn_kernels.cpu.matrices import divide
 
 MOST_THREADS = 256
 SOFT_PAUSE = 1  # OpenMP's omp_pause_soft
@@ -58,8 +59,8 @@ def parallel(work: Callable[[int, int, Any], None]) -> Callable[..., None]:
                 _barrier()
             begun = begun or count > 0
             for turn in range(threads if count else 0):
-                owner = (thread + turn) % threads
-                first, end = count * owner // threads, count * (owner + 1) // threads
+                owner = divide(thread + turn, threads)[1]
+                first, end = divide(count * owner, threads)[0], divide(count * (owner + 1), threads)[0]
                 while True:
                     task = first + _count_up(counters + owner * LINE + stage * 8)
                     if task >= end:
