@@ -1,6 +1,7 @@
 """Connections on an asyncio event loop, for `AsyncClient` and the load tester."""
 
 import asyncio
+import select
 import time
 from collections.abc import Iterable
 from typing import cast
@@ -29,6 +30,7 @@ class Connection(asyncio.Protocol):
         self._outcome: Response | OSError | None = None
         self._wakeup: asyncio.Future[None] | None = None
         self._is_writable = True
+        self._events = select.poll()
         self._usable_until = 0.0
 
     async def exchange(self, chunks: Iterable[Buffer], timeout: float | None = None) -> Response:
@@ -55,13 +57,16 @@ class Connection(asyncio.Protocol):
         return outcome
 
     def is_usable(self) -> bool:
-        return not (self._outcome or self._transport.is_closing()) and time.monotonic() < self._usable_until
+        """An idle socket with something to read has been closed, though the event loop may not have seen that yet."""
+        is_closed = self._outcome or self._transport.is_closing() or self._events.poll(0)
+        return not is_closed and time.monotonic() < self._usable_until
 
     def close(self) -> None:
         self._transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._events.register(transport.get_extra_info("socket"), select.POLLIN)
 
     def data_received(self, data: bytes) -> None:
         try:

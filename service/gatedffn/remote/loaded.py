@@ -13,7 +13,7 @@ from gatedffn.errors import OffloadError, SetupError
 from gatedffn.loader.architecture import Architecture
 from gatedffn.remote.checkpoints import open_checkpoint
 from gatedffn.remote.ffns import FFN, ModelTensors, Position, architecture_of, as_offload_error, list_ffns
-from gatedffn.remote.modules import RemoteExperts, RemoteFFN
+from gatedffn.remote.modules import Remote
 from gatedffn.remote.placement import ByPosition, as_clients, find_candidates, holders, place
 from gatedffn.remote.probe import check_maths
 from gatedffn.remote.swap import check_replaceable, swap
@@ -40,7 +40,7 @@ def offload(
     """
     clients, inner = as_clients(client), _transformers_model(model)
     architecture, tensors = architecture_of(inner.config), ModelTensors(inner)
-    is_offloaded = any(isinstance(each, RemoteFFN | RemoteExperts) for each in inner.modules())
+    is_offloaded = any(isinstance(each, Remote) for each in inner.modules())
     if is_offloaded and not any(map(architecture.locate, tensors.names)):
         raise OffloadError("every FFN of this model is offloaded already")
     ffns = list_ffns(architecture, tensors, f"this {type(inner).__name__}")
@@ -76,7 +76,7 @@ def _held_before_rounding(
     """
     revisions = [served.info["revision"] for each in candidates.values() for served in each]
     for revision in dict.fromkeys(revisions) if source else ():
-        with suppress(SetupError, OSError, ValueError):  # the last two are the hub's, for what is not in its cache
+        with suppress(SetupError, OSError):  # the hub's library raises OSError for what is not in its cache
             tensors = open_checkpoint(source, revision=revision, local_files_only=True).tensors
             stored = list_ffns(architecture, tensors, source)
             held = {

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from gatedffn.client import Client, Info
 from gatedffn.errors import OffloadError
 from gatedffn.loader.architecture import Architecture
+from gatedffn.remote.cores import shares_cores
 from gatedffn.remote.ffns import FFN, Position, position_of
 from gatedffn_kernels.spec import Spec
 
@@ -31,8 +32,9 @@ class Share(NamedTuple):
 
     client: Client
     module: str
-    digest: str | None
+    digest: str
     expert_ids: tuple[int, ...] = ()
+    shares_cores: bool = False
 
 
 ByPosition = dict[Position, list[Served]]
@@ -108,7 +110,7 @@ def _cover(spec: Spec, held: Sequence[Served]) -> tuple[list[Share], list[int]]:
     for client, _, info in held if spec.experts else held[:1]:
         ids = lacking.intersection(info["expert_ids"] or ())
         if ids or not spec.experts:
-            shares.append(Share(client, info["name"], info["digest"], tuple(sorted(ids))))
+            shares.append(Share(client, info["name"], info["digest"], tuple(sorted(ids)), shares_cores(client, info)))
         lacking -= ids
     return shares, sorted(lacking)
 

@@ -66,7 +66,7 @@ def _remote(ffn: FFN, shares: list[Share], local: nn.Module) -> nn.Module:
     # A T5 in float16 keeps its down projections in float32, since their outputs would overflow.
     dtypes = {parameter.dtype for parameter in local.parameters()}
     widest = reduce(torch.promote_types, dtypes) if len(dtypes) > 1 else None
-    return RemoteFFN(shares[0].client, shares[0].module, widest, shares[0].digest)
+    return RemoteFFN(shares[0], widest)
 
 
 def _refuse_to_save(*_: Any, **__: Any) -> NoReturn:

@@ -190,7 +190,7 @@ def test_a_proxy_may_frame_a_response_in_any_way(scripted, message):
         assert client.ffn([1]).tolist() == [7]
 
 
-def test_a_connection_is_kept_until_the_server_closes_it_and_that_costs_no_retry():
+def test_a_connection_is_kept_until_the_server_closes_it_and_that_costs_no_retry(connect):
     ports, closed = [], threading.Event()
 
     def respond(request):
@@ -200,7 +200,7 @@ def test_a_connection_is_kept_until_the_server_closes_it_and_that_costs_no_retry
             request.connection.shutdown(socket.SHUT_RDWR)
             closed.set()
 
-    with mocking(respond) as url, Client(url, retries=0) as client:
+    with mocking(respond) as url, connect(url, retries=0) as client:
         client.ffn([1]), client.ffn([1]), closed.wait(5), client.ffn([1])
     assert ports[0] == ports[1] != ports[2]
 

@@ -67,3 +67,10 @@ def test_other_weights_or_other_maths_than_the_servers_are_refused(client, folde
 def test_ffns_that_are_not_submodules_of_their_own_are_refused(client, folders):
     with pytest.raises(OffloadError, match="is a BertLayer"):
         from_pretrained(folders / "bert", client)
+
+
+def test_a_mistyped_folder_or_a_url_in_place_of_a_client_is_named(client, folders):
+    with pytest.raises(OffloadError, match="no such folder"):
+        from_pretrained(folders / "lama", client)
+    with pytest.raises(TypeError, match="not a str"):
+        from_pretrained(folders / "llama", client.address.url)
