@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gatedffn.engine import discovery
-from gatedffn.engine.cuda import StagedRunner, graphs, runner
+from gatedffn.engine.cuda import StagedRunner, runner
 from gatedffn.engine.device import Device
 from gatedffn.errors import SetupError, UnavailableError
 from gatedffn.jobs import Signature
@@ -39,8 +39,7 @@ def gpu_device(monkeypatch):
     from support.fake_cuda import FakeCuda
 
     FakeCuda(monkeypatch)
-    for each in (runner, graphs):
-        monkeypatch.setattr(each, "BUCKETS", (4,))
+    monkeypatch.setattr(runner, "BUCKETS", (4,))
 
     def make(backend="auto"):
         device = Device("cpu", backend, max_rows=40)
@@ -95,7 +94,7 @@ def test_a_mixture_is_verified_and_graphed_and_its_experts_serve_alone(gpu_devic
     assert (module.backend, module.fallback) == ("triton", None)
     mixture = module.runner(signature := module.usual_signature("float32"))
     assert mixture.graphs
-    for rows in (3, 9):
+    for rows in (1, 3, 9):
         x, (ids, weights) = random_rows(rows, 7), random_routes(rows, signature.top_k, signature.top_k, seed=rows)
         (y,) = mixture.compute(*map(to_array, (x, (ids % 4 - 1).int(), weights)))
         assert_served_close(to_tensor(y), expected_experts(tensors, "silu", x, ids % 4 - 1, weights))

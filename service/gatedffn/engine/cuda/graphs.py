@@ -17,7 +17,7 @@ import torch
 
 from gatedffn.codecs import raw
 from gatedffn.engine.accuracy import Reference, summary
-from gatedffn.engine.cuda.runner import BUCKETS, GraphTable, StagedRunner
+from gatedffn.engine.cuda.runner import GraphTable, StagedRunner
 from gatedffn.engine.cuda.staging import Ring, Slot
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Graphs:
     def add(self, runner: StagedRunner, reference: Reference) -> str | None:
         """Gives the runner each graph that agrees with the reference. Returns why one failed, if one did."""
         ring = self.ring
-        buckets = [rows for rows in BUCKETS if rows <= ring.most_rows(runner.row_bytes)]
+        buckets = [rows for rows in runner.buckets if rows <= ring.most_rows(runner.row_bytes)]
         with ring.take_all():
             self._tables = [(owner, table) for owner, table in self._tables if owner()]
             if sum(len(table) for _, table in self._tables) + len(buckets) * len(ring.slots) > self._most:

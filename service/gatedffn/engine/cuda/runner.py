@@ -28,11 +28,12 @@ class StagedRunner(Runner):
         super().__init__(spec, signature, max_rows)
         self.max_rows = min(max_rows, ring.most_rows(self.row_bytes))
         self.kernel = kernel
+        self.buckets = (1, *BUCKETS) if signature.top_k else BUCKETS  # a mixture's lone row needs no sorting
         self.graphs: GraphTable = {}
         self._ring = ring
 
     def __call__(self, rows: int, parts: Sequence[Parts], threads: int | None = None) -> None:
-        bucket, inputs = next((each for each in BUCKETS if each >= rows), rows), len(self.inputs)
+        bucket, inputs = next((each for each in self.buckets if each >= rows), rows), len(self.inputs)
         with self._ring.take() as slot:
             graph = self.graphs.get((slot, bucket))
             buffers = slot.buffers(bucket if graph else rows, self.row_bytes)
