@@ -2,7 +2,7 @@
 
 import re
 
-SAFETENSORS = "send the tensors as safetensors, with safetensors.numpy.save or gatedffn.client"
+SAFETENSORS = "send the tensors as safetensors, as gatedffn.client does"
 HINTS = {
     rb"\x93NUMPY": f"it is a .npy file; {SAFETENSORS}",
     rb"PK\x03\x04|\x80[\x02-\x05][\x8a\x95c}]": f"it is a .npz file or a pickle, as torch.save writes; {SAFETENSORS}",

@@ -36,8 +36,9 @@ async def read(exchange: Exchange, is_binary: bool) -> Any:
         check_length(declared, limit, flag)
         exchange.hold(reserved)  # so that a 429 comes before the body does
         exchange.hold(0)
+    encoding = headers.get(b"content-encoding", b"identity").lower() or b"identity"
     chunks: deque[bytes] = deque()
-    length, more = 0, True
+    shared, length, more = None, 0, True
     while more:
         chunk, more = await exchange.receive((declared or length) // MOST_PERIODS)
         chunks.append(chunk)
@@ -45,23 +46,25 @@ async def read(exchange: Exchange, is_binary: bool) -> Any:
         if more or length > SHORT_BYTES or length > limit:
             check_length(length, limit, flag)
             exchange.hold(max(reserved, growth * length))
-    if (encoding := headers.get(b"content-encoding")) and encoding.lower() != b"identity":
-        chunks = await _inflate(exchange, chunks, encoding.lower(), limit, flag, growth)
-    if len(chunks) == 1:
-        return chunks[0]
-    if not is_binary:
-        return b"".join(chunks)
-    length = sum(map(len, chunks))
-    body = worker.arena.memory[(offset := exchange.allocate(length)) : offset + length]
-    await exchange.run(length, _move, chunks, body)
-    return body
+            # Shared memory has room for a few times the budget, so a block may be taken before it is fully charged.
+            if shared is None and is_binary and 0 < declared <= exchange.held * 2 and encoding == b"identity":
+                shared = worker.arena.memory[(offset := exchange.allocate(declared)) : offset + declared]
+        if shared is not None:
+            _move(chunks, shared[:length])
+    if shared is not None:
+        return shared[:length]
+    if encoding != b"identity":
+        chunks = await _inflate(exchange, chunks, encoding, limit, flag, growth)
+    return b"".join(chunks)
 
 
 def _move(chunks: deque[bytes], body: memoryview) -> None:
-    end = 0
+    """To the end of `body`, while they are still in the cache."""
+    end = len(body)
     while chunks:
-        start, end = end, end + len(chunks[0])
-        body[start:end] = chunks.popleft()
+        chunk = chunks.pop()
+        body[end - len(chunk) : end] = chunk
+        end -= len(chunk)
 
 
 async def stream(exchange: Exchange) -> AsyncIterator[bytes]:
