@@ -23,10 +23,10 @@ LAYERS, EXPERTS, D_MODEL, D_FF = 6, 32, 2048, 768
 ROWS, TOP_K = 24, 8
 HEADER = ("source", "weights, MiB", "fixed, MiB", "resident over the weights", "peak over resident, in layers")
 LEGEND = f"""\
-"Fixed" is the resident memory of an engine that serves one tiny mixture in the same format, and is taken off the \
-other columns. "Resident" is read once every module has had a request of {ROWS} rows. "Peak" is the high-water mark \
-since the engine started. With `--quantize`, the weights and a layer are counted at their quantised size. The FP8 \
-and GPTQ checkpoints are {LAYERS} layers of {EXPERTS} experts of {D_MODEL}×{D_FF}, with random codes."""
+"Fixed" is the resident memory of an engine that serves one expert of the same source, and is taken off the other \
+columns. "Resident" is read once every module has had a request of {ROWS} rows. "Peak" is the high-water mark since \
+the engine started. With `--quantize`, the weights and a layer are counted at their quantised size. The FP8 and \
+GPTQ checkpoints are {LAYERS} layers of {EXPERTS} experts of {D_MODEL}×{D_FF}, with random codes."""
 
 
 def _fp8(d_in: int, d_out: int) -> dict[str, Tensor]:
@@ -42,23 +42,23 @@ def _gptq(d_in: int, d_out: int) -> dict[str, Tensor]:
     }
 
 
-CHECKPOINTS = {  # the format, the layout's tensors and its `quantization_config`
-    "block FP8": ("fp8", _fp8, {"quant_method": "fp8", "weight_block_size": [128, 128]}),
-    "GPTQ": ("int4", _gptq, {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}),
+CHECKPOINTS = {  # the layout's tensors and its `quantization_config`
+    "block FP8": (_fp8, {"quant_method": "fp8", "weight_block_size": [128, 128]}),
+    "GPTQ": (_gptq, {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}),
 }
 
 
 def lines() -> Iterator[tuple[str, ...]]:
-    yield _line("Granite 3.1 1B-A400M", "bfloat16", GRANITE)
-    yield _line("the same, `--quantize int4`", "int4", GRANITE, "--quantize=int4")
-    for label, (format, layout, quantization) in CHECKPOINTS.items():
+    yield _line("Granite 3.1 1B-A400M", GRANITE)
+    yield _line("the same, `--quantize int4`", GRANITE, "--quantize=int4")
+    for label, (layout, quantization) in CHECKPOINTS.items():
         with tempfile.TemporaryDirectory() as folder:
             stored = _write(Path(folder), layout, quantization)
-            yield _line(label, format, folder, stored=stored)
+            yield _line(label, folder, stored=stored)
 
 
-def _line(label: str, format: str, *arguments: str, stored: int | None = None) -> tuple[str, ...]:
-    fixed, _, _ = _measure(f"random:swiglu:128x128x{TOP_K}:{format}")
+def _line(label: str, *arguments: str, stored: int | None = None) -> tuple[str, ...]:
+    fixed = min(_measure(*arguments, "--only=*.0.*.experts.0")[0] for _ in range(2))  # the first may have to compile
     resident, peak, sizes = _measure(*arguments)
     stored = stored or sum(sizes)
     ratios = f"{(resident - fixed) / stored:.2f}×", f"{(peak - resident) / (stored / len(sizes)):.1f}"
@@ -70,7 +70,7 @@ def _measure(*arguments: str) -> tuple[int, int, list[int]]:
     with gatedffn(*arguments, "--device=cpu", "--workers=1") as server, Client(server.url) as client:
         modules = client.modules()
         for each in modules:
-            ids = np.arange(ROWS * TOP_K).reshape(ROWS, TOP_K) % each["experts"]
+            ids = np.arange(ROWS * TOP_K).reshape(ROWS, TOP_K) % len(each["expert_ids"])
             x, weights = np.ones((ROWS, each["d_model"]), np.float32), np.ones(ids.shape, np.float32)
             client.ffn(x, module=each["name"], expert_ids=ids, expert_weights=weights)
         (engine,) = server.children("engine")

@@ -22,7 +22,12 @@ def quantize(projection: Projection, format: str) -> Projection:
     if projection.encoding != "float":
         return projection
     weight, quantizer = projection.weight, QUANTIZERS[format]
-    if weight.ndim == 2 or weight.is_meta:
+    if weight.is_meta:  # an empty stack gives the shapes; torch's meta kernels would import 140 MiB of its compiler
+        none = quantizer(torch.empty(0, *weight.shape[-2:], dtype=weight.dtype, device="cpu"))
+        rounded = none.map(
+            lambda each: torch.empty(*weight.shape[:-2], *each.shape[1:], dtype=each.dtype, device="meta")
+        )
+    elif weight.ndim == 2:
         rounded = quantizer(weight)
     else:  # an expert at a time, which bounds the float32 copies
         rounded = Projection.stack(map(quantizer, weight), len(weight))
