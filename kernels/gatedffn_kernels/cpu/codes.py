@@ -31,7 +31,8 @@ from gatedffn_kernels.formats import FP4_VALUES, INT4_ZERO
 REGISTER, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 SHORTS, BYTES = ir.VectorType(I16, 2 * LANES), ir.VectorType(I8, 4 * LANES)
 
-FLOAT_STEP, QUANTIZED_STEP = 4, 16  # inputs in one turn of the innermost loop; depths and groups are multiples
+# Inputs in one turn of the innermost loop. Depths and groups are multiples of these.
+FLOAT_STEP, QUANTIZED_STEP = 4 if PAIRS_PANELS else 2, 16
 E4M3_UNIT = 256.0  # from float16's exponent bias to e4m3's
 
 

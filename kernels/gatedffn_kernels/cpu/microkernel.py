@@ -11,7 +11,7 @@ from functools import cache, partial
 from itertools import chain
 
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils
 
 from gatedffn_kernels.arrays import Array
@@ -29,12 +29,14 @@ from gatedffn_kernels.cpu.instructions import (
     opaque,
     prefetch,
 )
-from gatedffn_kernels.cpu.machine import INTEGER_BYTES, LANES, LINE, PANEL, TILE_REGISTERS
+from gatedffn_kernels.cpu.machine import INT16_DOT, INTEGER_BYTES, LANES, LINE, PANEL, TILE_REGISTERS
 
 X_SCALE_BYTES = 4  # before each group of int16 x
 SCALES_AHEAD = 1024  # bytes
 
 COLUMNS = range(0, PANEL, LANES)  # where each of a panel's registers starts
+
+binding.initialize_native_asmparser()
 
 
 @cache
@@ -190,15 +192,20 @@ def _decode(
 
 
 def _multiply_add(builder: ir.IRBuilder, method: Method, x: ir.Value, weights: ir.Value, total: ir.Value) -> ir.Value:
+    """On x86 it stays where it is emitted. LLVM would put it off, or add in trees, until the registers ran out."""
     if method == Method.BFLOAT16:
-        operands = (builder.bitcast(each, ir.VectorType(BF16, 2 * LANES)) for each in (x, weights))
-        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", REGISTER, total, *operands)
-    if method == Method.INT16:  # on a CPU with VNNI, LLVM makes one instruction of the two
+        operands = [builder.bitcast(each, ir.VectorType(BF16, 2 * LANES)) for each in (x, weights)]
+        total = call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", REGISTER, total, *operands)
+    elif method == Method.INT16 and INT16_DOT:  # LLVM would split the intrinsic in two for Intel's CPUs
+        kind, operands = ir.FunctionType(WORDS, [WORDS] * 3), [builder.bitcast(x, WORDS), weights, total]
+        total = builder.asm(kind, "vpdpwssd $2, $1, $0", "=v,v,v,0", operands, side_effect=False)
+    elif method == Method.INT16:
         name = {32: "llvm.x86.avx2.pmadd.wd", 64: "llvm.x86.avx512.pmaddw.d.512"}[INTEGER_BYTES]
-        operands = (builder.bitcast(each, SHORTS) for each in (x, weights))
+        operands = [builder.bitcast(each, SHORTS) for each in (x, weights)]
         total = builder.add(total, by_registers(builder, name, I32, *operands))
-        return opaque(builder, total) if INTEGER_BYTES == 4 * LANES else total  # or LLVM would add in trees, and spill
-    return call(builder, f"llvm.fmuladd.v{LANES}f32", REGISTER, x, weights, total)
+    else:
+        total = call(builder, f"llvm.fmuladd.v{LANES}f32", REGISTER, x, weights, total)
+    return opaque(builder, total) if INTEGER_BYTES == 4 * LANES else total
 
 
 def _add_group(builder: ir.IRBuilder, place: ir.Value, total: ir.Value, scales: Sequence[ir.Value | None]) -> None:
