@@ -1,11 +1,12 @@
 """What Triton's interpreter (3.6 to 3.8) needs in order to compute as a GPU does.
 
 It holds bfloat16 as uint16, and then computes with those bits as integers, or truncates where a GPU rounds.
-It keeps its state in globals, so two threads cannot use it at once.
+It keeps its state in globals, so two threads cannot use it at once. And it repeats work that tests can do without.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from threading import RLock
 from typing import Any
 
@@ -28,6 +29,8 @@ def interpreting() -> Iterator[None]:
 def patch() -> None:
     _round_bfloat16()
     _replace_builtins_once()
+    builder = interpreter.interpreter_builder  # its checks for overflow would be computed, and then ignored
+    builder.options = replace(builder.options, sanitize_overflow=False)
 
 
 def _replace_builtins_once() -> None:

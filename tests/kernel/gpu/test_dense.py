@@ -31,16 +31,16 @@ def on_device(tensors):
 @pytest.mark.parametrize("tile", TILES, ids=name_of)
 def test_every_tile_is_right_at_ragged_edges_and_when_split(tile):
     dtype, format = OPERANDS[tile.product]
-    weights = random_weights(150, 170, 70, format=format, biases=True)
+    weights = random_weights(150, 70, 130, format=format, biases=True)
     x = random_rows(tile.block_m + 3, 150, dtype=dtype).to(DEVICE)
     expected_y, expected_hidden = (each.cpu() for each in reference.ffn(weights, x))
-    # With 4 splits, the last have nothing to add.
-    whole, split = (Plan(PackedWeights.of(weights), dtype, 3, tile, tile, splits) for splits in (1, 4))
+    # Of 3 splits, the last has nothing to add.
+    whole, split = (Plan(PackedWeights.of(weights), dtype, 3, tile, tile, splits) for splits in (1, 3))
     with launch.on(DEVICE):
         h = whole.project_up(padded(x))
-        assert_rows_close(h[:, :170], expected_hidden)
+        assert_rows_close(h[:, :70], expected_hidden)
         for plan in (whole, split):
-            assert_rows_close(plan.project_down(h)[:, :70], expected_y)
+            assert_rows_close(plan.project_down(h)[:, :130], expected_y)
 
 
 @pytest.mark.parametrize("gpu", [None, ALL_CUBLAS], ids=["epilogue", "after cuBLAS"])

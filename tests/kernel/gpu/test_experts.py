@@ -28,7 +28,7 @@ def assert_right(weights, *arguments, gpu=None):
 def test_every_tile_is_right_for_an_expert_with_two_tiles_one_with_a_few_rows_and_one_with_none(tile):
     dtype, format = OPERANDS[tile.product]
     slots = [[2, 0 if row % 7 == 0 else -1] for row in range(tile.block_m + 3)]
-    weights = random_weights(70, 90, 130, format=format, experts=3, biases=True)
+    weights = random_weights(70, 50, 130, format=format, experts=3, biases=True)
     assert_right(weights, *inputs(slots, 70, dtype), gpu=gpu_with(tile))
 
 
