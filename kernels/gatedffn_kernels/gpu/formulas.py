@@ -1,11 +1,11 @@
 """The shared formulas as Triton functions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import triton
 import triton.language as tl
 
-from gatedffn_kernels.activations import Formula
 from gatedffn_kernels.formulas import rebind
 from gatedffn_kernels.gpu.launch import INTERPRETED
 
@@ -33,5 +33,5 @@ _JITTED = rebind(
 )
 
 
-def jitted(formula: Formula) -> Any:
+def jitted(formula: Callable[..., object]) -> Any:
     return _JITTED[formula.__name__]

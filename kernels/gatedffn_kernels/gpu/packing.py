@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -40,11 +41,11 @@ class Packed:
 
     format: Format
     weight: Tensor  # [columns, depth] floats, or [columns, depth / per_word] int32 words of codes
-    scales: Tensor | None  # [groups, columns / width]
-    zeros: Tensor | None  # int8, shaped as `scales`
-    scale: Tensor | None  # [columns] float32
     bias: Tensor | None  # [columns] float32
-    order: Tensor | None  # [depth] int64: the input that each weight of a column multiplies
+    scale: Tensor | None = None  # [columns] float32
+    scales: Tensor | None = None  # [groups, columns / width]
+    zeros: Tensor | None = None  # int8, shaped as `scales`
+    order: Tensor | None = None  # [depth] int64: the input that each weight of a column multiplies
 
     @classmethod
     def of(cls, *projections: Projection) -> "Packed":
@@ -52,8 +53,8 @@ class Packed:
         if projections[0].weight.ndim == 2:
             return _pack(projections)
         held = len(projections[0].weight)
-        experts = (_pack([each.map(lambda t, slot=slot: t[slot]) for each in projections]) for slot in range(held))  # type: ignore[misc]
-        for slot, expert in enumerate(experts):
+        for slot in range(held):
+            expert = _pack([each.map(itemgetter(slot)) for each in projections])
             if slot == 0:
                 stacked = expert.map(lambda tensor: tensor.new_empty(held, *tensor.shape))
             for target, source in zip(stacked.tensors.values(), expert.tensors.values(), strict=True):
@@ -93,7 +94,7 @@ class PackedWeights:
         return cls(weights.spec, Packed.of(*weights.projections[:-1]), Packed.of(weights.down), parameter)
 
     def expert(self, slot: int) -> "PackedWeights":
-        up, down = (each.map(lambda tensor: tensor[slot]) for each in (self.up, self.down))
+        up, down = (each.map(itemgetter(slot)) for each in (self.up, self.down))
         return PackedWeights(self.spec.expert, up, down, self.parameter)
 
     def clear_padding(self, h: Tensor) -> Tensor:
@@ -114,10 +115,9 @@ def unsupported(weights: Weights) -> str | None:
             return f"its groups are of {each.groups.size} weights, and not of a multiple of {SMALLEST_GROUP}"
     if gate and _layout(gate) != _layout(up):
         return f"gate and up are one product, but gate is {gate} and up is {up}"
-    if gate and gate.order is not None and up.order is not None and not up.order.is_meta:
-        return (
-            None if torch.equal(gate.order, up.order) else "gate and up are one product, but order their inputs apart"
-        )
+    orders = [each.order for each in (gate, up) if each and each.order is not None and not each.order.is_meta]
+    if len(orders) == 2 and not torch.equal(*orders):
+        return "gate and up are one product, but they order their inputs differently"
     return None
 
 
@@ -142,55 +142,46 @@ def _pack(projections: Sequence[Projection]) -> Packed:
     if any(each.bias is not None for each in projections):
         bias = _interleave([_per_column(each, each.bias, 0) for each in projections])
     if first.encoding == "float":
-        return Packed(
-            Format(), _interleave([padded(each.weight.T) for each in projections]), None, None, None, bias, None
-        )
+        return Packed(Format(), _interleave([padded(each.weight.T) for each in projections]), bias)
 
     format = Format(first.encoding, 8 if first.is_4_bit else 4)
     words = _in_words(_interleave([_codes(each) for each in projections]), format.per_word)
     scale = _interleave([_column_scale(each) for each in projections]) / UNITS[first.encoding]
-    order = None
+    packed = Packed(format, words, bias, scale)
     if first.order is not None:
-        order = torch.arange(words.shape[1] * format.per_word, device=words.device)
-        order[: first.d_in] = first.order
-    packed = Packed(format, words, None, None, scale, bias, order)
-    return _with_groups(packed, [each.groups for each in projections if each.groups], first.d_out)
+        padding = torch.arange(first.d_in, packed.depth, device=words.device)
+        packed = replace(packed, order=torch.cat([first.order.long(), padding]))
+    groups = [each.groups for each in projections if each.groups]
+    return _with_groups(packed, scale, groups, first.d_out) if groups else packed
 
 
-def _with_groups(packed: Packed, groups: Sequence[Groups], d_out: int) -> Packed:
-    if not groups:
-        return packed
-    assert packed.scale is not None
-    stored, size = groups[0].scales.dtype, groups[0].size
-    groups, in_blocks = [each.per_output(d_out) for each in groups], groups[0].width % INTERLEAVE == 0
-    width = INTERLEAVE if in_blocks and groups[0].zeros is None else 1
-    scales = _interleave([each.scales.T.float() for each in groups])[::width].T.double()
-    zeros = [each.zeros.T for each in groups if each.zeros is not None]
-    if width > 1:  # there are few of them, and a load must be of 4 bytes to be asynchronous
-        stored = torch.float32
+def _with_groups(packed: Packed, scale: Tensor, groups: Sequence[Groups], d_out: int) -> Packed:
+    first, expanded = groups[0], [each.per_output(d_out) for each in groups]
+    in_blocks = first.width % INTERLEAVE == 0 and first.zeros is None
+    # A block's scales are few, and a load must be of 4 bytes to be asynchronous.
+    width, stored = (INTERLEAVE, torch.float32) if in_blocks else (1, first.scales.dtype)
+    scales, gains = _normalised(_interleave([each.scales.T.float() for each in expanded])[::width].T, stored)
+    zeros = [each.zeros.T for each in expanded if each.zeros is not None]
 
-    if stored == torch.float8_e4m3fn:
-        gains = torch.full_like(scales[0], E4M3_GAIN)
-    else:
-        largest = scales.abs().amax(dim=0)
-        gains = torch.where(largest == 0, 1, LARGEST_SCALE * largest.frexp().mantissa / largest)  # powers of two
-        scales = scales * gains
-    scales = scales.float().to(stored).contiguous()
-    group = size if len(scales) > 1 else packed.depth
+    group = first.size if len(scales) > 1 else packed.depth
+    rows = torch.arange(-(-packed.depth // group), device=scales.device).clamp(max=len(scales) - 1)  # with the padding
     return replace(
         packed,
         format=packed.format._replace(scales=BYTE_SCALES.get(stored, "float"), group=group, width=width),
-        scales=_to_depth(scales.view(torch.uint8) if stored in BYTE_SCALES else scales, packed.depth, group),
-        zeros=_to_depth(_interleave(zeros).T, packed.depth, group) if zeros else None,
-        scale=(packed.scale / gains.repeat_interleave(width)).float(),
+        scale=(scale / gains.repeat_interleave(width)).float(),
+        scales=scales[rows].contiguous(),
+        zeros=_interleave(zeros).T[rows].contiguous() if zeros else None,
     )
 
 
-def _to_depth(per_group: Tensor, depth: int, group: int) -> Tensor:
-    """The last group goes on through the padding."""
-    return per_group[
-        torch.arange(-(-depth // group), device=per_group.device).clamp(max=len(per_group) - 1)
-    ].contiguous()
+def _normalised(scales: Tensor, stored: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Scales [groups, columns] as the kernel loads them, and the power of two that each column has gained."""
+    if stored == torch.float8_e4m3fn:
+        return scales.to(stored).view(torch.uint8), torch.full_like(scales[0], E4M3_GAIN)
+    largest = scales.abs().amax(dim=0).double()
+    gains = torch.where(largest == 0, 1, LARGEST_SCALE * largest.frexp().mantissa / largest)
+    scales = (scales * gains).float().to(stored)
+    return scales.view(torch.uint8) if stored in BYTE_SCALES else scales, gains
 
 
 def _per_column(projection: Projection, values: Tensor | None, default: float) -> Tensor:

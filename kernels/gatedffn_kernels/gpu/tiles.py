@@ -25,7 +25,7 @@ PRODUCTS = {
 PROJECTIONS = ("up", "down", "experts_up", "experts_down")
 MOST_SPLITS = 16
 # Batches are planned by their row count rounded up to one of these, so the plans are few and known in advance.
-ROW_CLASSES = tuple(2**power for power in range(4, 14))
+ROW_CLASSES = tuple(1 << power for power in range(4, 14))
 
 
 class Tile(NamedTuple):

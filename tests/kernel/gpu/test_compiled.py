@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -47,6 +48,7 @@ def assert_fit(kernels, arch):
         assert uses(kernel, MATRIX_INSTRUCTION.get(arch, "mma.sync")), which
         assert uses(kernel, "cp.async.bulk.tensor" if kernel["tile"]["tma"] else "cp.async.cg"), which
         assert not any("tf32" in each for each in kernel["instructions"]), which
+        assert not any(re.match(r"(mul|fma|sub|cvt)\S*\.ftz", each) for each in kernel["instructions"]), which  # subnormals
 
 
 @pytest.mark.parametrize("arch", ARCHS)
