@@ -14,7 +14,6 @@ from gatedffn_kernels.weights import Weights
 
 ADD_BLOCK = 512
 ACTIVATE_BLOCK = 1024
-PREFETCH_BYTES = 0
 
 
 class FFN:
@@ -105,11 +104,8 @@ class Plan:
             x = x.index_select(1, packed.order)
         programs = tile.programs(rows, packed.columns)
         grid = (min(programs, self.processors) if tile.persistent else programs, splits)
-        ahead = 0
-        if packed is self.weights.down and rows <= tile.block_m:
-            ahead = int(min(1, PREFETCH_BYTES / packed.weight.nbytes) * packed.depth / splits) // 64 * 64
         operand = descriptor(x, tile.block_m, tile.block_k) if tile.tma == 2 else x
-        projector(grid, out, operand, rows, packed.weight, ahead, warmup=warmup)
+        projector(grid, out, operand, rows, warmup=warmup)
 
 
 def _projector(packed: Packed, tile: Tile, epilogue: Epilogue) -> Projector | None:

@@ -7,13 +7,11 @@ from gatedffn_kernels.gpu.decoding import INTERLEAVE
 from gatedffn_kernels.gpu.matmul import EPILOGUE_M, await_previous, cut, finish, hidden, multiply, place
 
 
-@triton.jit(do_not_specialize=["M", "ahead"])
+@triton.jit(do_not_specialize=["M"])
 def project(
     out: tl.tensor,  # [splits, M, N], or [M, N / 2] if there is a gate
     x: tl.tensor,  # [M, K]
     M: tl.int32,
-    raw: tl.tensor,
-    ahead: tl.int32,
     weight: tl.tensor,  # from here on, as `Projector` gives them
     scales: tl.tensor,
     zeros: tl.tensor,
@@ -28,15 +26,12 @@ def project(
     TILE: tl.constexpr,
 ) -> None:
     """Axis 0 of the grid shares out the tiles. Axis 1 is split-K: each split writes its own partial sum."""
+    await_previous(TILE.arch)
     BLOCK_M: tl.constexpr = TILE.block_m
     split = tl.program_id(1)
     steps = tl.cdiv(tl.cdiv(K, TILE.block_k), tl.num_programs(1))
     tl.assume(steps > 0)
     tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, TILE.block_n)
-    if TILE.arch >= 90 and TILE.block_m <= 64:  # noqa: SIM102
-        if ahead > 0:
-            _prefetch(raw, tl.program_id(0) * TILE.block_n, split * steps * TILE.block_k, ahead, N, K, FORMAT, TILE)
-    await_previous(TILE.arch)
 
     # Flattened, a persistent program loads for its next tile while it finishes this one.
     for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=TILE.persistent == 1):
@@ -52,30 +47,6 @@ def project(
             finish(
                 out, split * M + some, some < M, parts[i], scale, bias, split == 0, None, p, n, N, ACTIVATION, CLAMPS
             )
-
-
-@triton.jit
-def _prefetch(
-    weight: tl.tensor,
-    n: tl.tensor,
-    k: tl.tensor,
-    depth: tl.tensor,
-    N: tl.tensor,
-    K: tl.tensor,
-    FORMAT: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    """Asks L2 for weight[n : n + BLOCK_N, k : k + depth], which the kernel before this one cannot be changing."""
-    PIECES: tl.constexpr = 2
-    depth = tl.minimum(depth, K - k)
-    if depth > 0:
-        at = tl.arange(0, TILE.block_n * PIECES)
-        columns = tl.minimum(n + at // PIECES, N - 1)
-        starts = weight + (columns.to(tl.int64) * K + k + at % PIECES * (depth // PIECES)) // FORMAT.per_word
-        size = depth // PIECES // FORMAT.per_word * (weight.dtype.element_ty.primitive_bitwidth // 8)
-        tl.inline_asm_elementwise(
-            "cp.async.bulk.prefetch.L2.global [$1], $2;", "=r,l,r", [starts, size], tl.int32, is_pure=False, pack=1
-        )
 
 
 @triton.jit(do_not_specialize=["splits"])
