@@ -48,7 +48,9 @@ def assert_fit(kernels, arch):
         assert uses(kernel, MATRIX_INSTRUCTION.get(arch, "mma.sync")), which
         assert uses(kernel, "cp.async.bulk.tensor" if kernel["tile"]["tma"] else "cp.async.cg"), which
         assert not any("tf32" in each for each in kernel["instructions"]), which
-        assert not any(re.match(r"(mul|fma|sub|cvt)\S*\.ftz", each) for each in kernel["instructions"]), which  # subnormals
+        assert not any(re.match(r"(mul|fma|sub|cvt)\S*\.ftz", each) for each in kernel["instructions"]), (
+            which
+        )  # subnormals
 
 
 @pytest.mark.parametrize("arch", ARCHS)
