@@ -10,7 +10,7 @@ from gatedffn.loader.config import Config
 from gatedffn.loader.folders import CONFIG, Folder
 from gatedffn.loader.tensors import Tensors
 
-ADAPTER = "adapter_config.json"
+ADAPTER, GENERATION_CONFIG = "adapter_config.json", "generation_config.json"
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 
 
@@ -40,7 +40,7 @@ def _download(repo: str, subfolder: str, saves: tuple[str, str], options: dict[s
         return Path(snapshot_download(repo, allow_patterns=patterns, **options | pinned))
 
     try:
-        snapshot = fetch([CONFIG, "generation_config.json", ADAPTER, *saves])
+        snapshot = fetch([CONFIG, GENERATION_CONFIG, ADAPTER, *saves])
     except errors.HFValidationError:
         raise SetupError(f"there is no such folder as {quote(repo, 200)}, and it is not a model's id") from None
     if (index := snapshot / subfolder / saves[1]).exists():

@@ -52,7 +52,14 @@ def offload(
     held = {position: holders(ffn, candidates[position]) for position, ffn in ffns.items()}
     if unmatched := {position: each for position, each in candidates.items() if each and not held[position]}:
         held |= _held_before_rounding(str(checkpoint or inner.name_or_path), architecture, ffns, unmatched)
-    shares = place(ffns, candidates, held, isinstance(client, Client) if partial is None else partial)
+    try:
+        shares = place(ffns, candidates, held, isinstance(client, Client) if partial is None else partial)
+    except OffloadError as error:
+        if unmatched and checkpoint is None:
+            error.add_note(
+                "If the model's weights were only rounded, give the folder that they came from as checkpoint=."
+            )
+        raise
     for position in shares:
         check_maths(inner.get_submodule(ffns[position].name), ffns[position])
     swap(inner, [(ffns[position], each) for position, each in shares.items()])

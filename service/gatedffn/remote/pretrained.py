@@ -1,8 +1,9 @@
 """`from_pretrained`: loading a model without the FFNs that servers hold."""
 
+import copy
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -11,12 +12,12 @@ from torch import Tensor
 from gatedffn.client import Client
 from gatedffn.errors import OffloadError
 from gatedffn.loader.architecture import Architecture
-from gatedffn.remote.checkpoints import HUB_OPTIONS, Checkpoint, open_checkpoint
+from gatedffn.remote.checkpoints import GENERATION_CONFIG, HUB_OPTIONS, Checkpoint, open_checkpoint
 from gatedffn.remote.ffns import FFN, ModelTensors, Position, architecture_of, as_offload_error, list_ffns
 from gatedffn.remote.placement import Share, as_clients, find_candidates, holders, place
 from gatedffn.remote.swap import check_replaceable, swap
 
-NOT_CONFIG = ("dtype", "torch_dtype", "quantization_config", "config")  # arguments that a config would take as its own
+NOT_CONFIG = ("dtype", "torch_dtype", "quantization_config")  # arguments that a config would take as its own
 
 
 @as_offload_error()
@@ -39,7 +40,7 @@ def from_pretrained(
     clients, source = as_clients(client), os.fspath(source)
     hub_options = {name: kwargs.pop(name) for name in (*HUB_OPTIONS, "subfolder") if name in kwargs}
     checkpoint = open_checkpoint(source, variant=kwargs.get("variant"), **hub_options)
-    config = kwargs.pop("config", None) or checkpoint.folder
+    config = copy.deepcopy(kwargs.pop("config", None)) or checkpoint.folder
     if not isinstance(config, transformers.PreTrainedConfig):
         own = {name: kwargs.pop(name) for name in NOT_CONFIG if name in kwargs}
         config, kwargs = transformers.AutoConfig.from_pretrained(config, return_unused_kwargs=True, **kwargs)
@@ -59,13 +60,16 @@ def from_pretrained(
     held = {position: holders(stored[position], each) for position, each in candidates.items()}
     shares = place(ffns, candidates, held, partial)
 
-    remote_names = [each[position].name for position in shares for each in (ffns, stored)]
-    loader = _without_ffns(kind, [(ffns[position], each) for position, each in shares.items()], remote_names)
+    ignored = set(skeleton._keys_to_ignore_on_load_unexpected or ())  # patterns of tensors that the model does not use
+    remote = {rf"^{re.escape(each[position].name)}\." for position in shares for each in (ffns, stored)}
+    loader = _without_ffns(kind, [(ffns[position], each) for position, each in shares.items()], ignored | remote)
     if checkpoint.tensors.quantized:
-        loaded = _load_dequantized(loader, checkpoint, config, _local_names(checkpoint, architecture, shares), kwargs)
-    else:
-        loaded = loader.from_pretrained(checkpoint.folder, config=config, **{"use_safetensors": True} | kwargs)
+        names = [name for name in checkpoint.tensors.names if _is_local(name, architecture, shares, ignored)]
+        kwargs |= _dequantized(checkpoint, config, architecture, names, kwargs)
+    path = None if "state_dict" in kwargs else checkpoint.folder
+    loaded = loader.from_pretrained(path, config=config, **{"use_safetensors": True} | kwargs)
     model = loaded[0] if kwargs.get("output_loading_info") else loaded
+    model._keys_to_ignore_on_load_unexpected = ignored
     model.name_or_path = model.config.name_or_path = source
     return loaded
 
@@ -82,7 +86,7 @@ def _model_class(config: Any, given: Any) -> Any:
         return type(given.from_config(config))
 
 
-def _without_ffns(kind: Any, placed: Sequence[tuple[FFN, list[Share]]], names: Sequence[str]) -> Any:
+def _without_ffns(kind: Any, placed: Sequence[tuple[FFN, list[Share]]], skipped: set[str]) -> Any:
     """A class whose `from_pretrained` builds a `kind` with remote FFNs, and so has nowhere to load their weights."""
 
     def build(_: type, *args: Any, **kwargs: Any) -> Any:
@@ -91,40 +95,40 @@ def _without_ffns(kind: Any, placed: Sequence[tuple[FFN, list[Share]]], names: S
             if parameter.dtype == torch.float16 and set(name.split(".")) & set(model._keep_in_fp32_modules or ()):
                 parameter.data = parameter.data.float()
         swap(model, placed)
-        unloaded = {re.escape(f"{name}.") for name in names}
-        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *unloaded}
+        model._keys_to_ignore_on_load_unexpected = skipped
         return model
 
     return type(kind.__name__, (kind,), {"__new__": build, "__module__": kind.__module__})
 
 
-def _local_names(checkpoint: Checkpoint, architecture: Architecture, shares: dict[Position, list[Share]]) -> list[str]:
-    places = {name: architecture.locate(name) for name in checkpoint.tensors.names}
-    return [name for name, each in places.items() if each is None or (each.block, each.layer) not in shares]
+def _is_local(tensor: str, architecture: Architecture, remote: Container[Position], ignored: set[str]) -> bool:
+    place = architecture.locate(tensor)
+    return not (place and (place.block, place.layer) in remote) and not any(re.search(each, tensor) for each in ignored)
 
 
-def _load_dequantized(
-    loader: Any, checkpoint: Checkpoint, config: Any, names: list[str], kwargs: dict[str, Any]
-) -> Any:
-    """transformers reads most quantised layouts only with another library and a GPU, so it is handed plain tensors."""
-    import transformers
+def _dequantized(
+    checkpoint: Checkpoint, config: Any, architecture: Architecture, names: list[str], given: dict[str, Any]
+) -> dict[str, Any]:
+    """Arguments that hand transformers plain tensors. It reads most quantised layouts only with other libraries."""
+    from transformers import GenerationConfig
 
     for each in (config, config.get_text_config()):
         vars(each).pop("quantization_config", None)
-    asked = kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", None) or "auto"
-    dtype = config.dtype or torch.bfloat16 if asked == "auto" else asked
+    asked = given.get("dtype") or given.get("torch_dtype") or "auto"
+    dtype = (config.dtype or torch.bfloat16) if asked == "auto" else asked
     dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    tensors = checkpoint.tensors
 
     def read(name: str) -> Tensor:
-        tensors = checkpoint.tensors
-        if name in tensors.quantized:
-            return tensors.data.projection(name).dequantize(dtype).mT.contiguous()
-        return tensors.data.tensor(name)
+        if name not in tensors.quantized:
+            return tensors.data.tensor(name)
+        place, is_stacked = architecture.locate(name), len(tensors.shape(name)) == 3
+        layouts = [each for each in place.block.layouts if each.stacked == is_stacked] if place else []
+        in_out = bool(layouts and layouts[0].in_out)
+        weight = tensors.data.projection(name, in_out).dequantize(dtype)
+        return (weight if in_out else weight.mT).contiguous()
 
-    if (checkpoint.folder / "generation_config.json").exists():
-        kwargs.setdefault("generation_config", transformers.GenerationConfig.from_pretrained(checkpoint.folder))
-    else:
-        kwargs.setdefault("generation_config", transformers.GenerationConfig.from_model_config(config))
-    return loader.from_pretrained(
-        None, config=config, state_dict={name: read(name) for name in names}, dtype=dtype, **kwargs
-    )
+    has_own = (checkpoint.folder / GENERATION_CONFIG).exists()
+    own = GenerationConfig.from_pretrained(checkpoint.folder) if has_own else GenerationConfig.from_model_config(config)
+    state_dict = {name: read(name) for name in names}
+    return {"state_dict": state_dict, "dtype": dtype, "generation_config": given.get("generation_config") or own}

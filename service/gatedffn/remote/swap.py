@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NoReturn
 
 import torch
@@ -57,7 +57,9 @@ def swap(model: nn.Module, placed: Sequence[tuple[FFN, list[Share]]]) -> None:
     for name, each in model.named_modules():
         prefix = name and f"{name}."
         if hasattr(each, "save_pretrained") and any(ffn.name.startswith(prefix) for ffn, _ in placed):
-            each.save_pretrained = _refuse_to_save
+            vars(each)["save_pretrained"] = _refuse_to_save
+            if any(ffn.spec.experts for ffn, _ in placed):
+                vars(each)["load_adapter"] = partial(_load_adapter, each)
 
 
 def _remote(ffn: FFN, shares: list[Share], local: nn.Module) -> nn.Module:
@@ -71,6 +73,16 @@ def _remote(ffn: FFN, shares: list[Share], local: nn.Module) -> nn.Module:
 
 def _refuse_to_save(*_: Any, **__: Any) -> NoReturn:
     raise OffloadError("this model's FFNs are on a server, so a checkpoint of it would lack their weights")
+
+
+def _load_adapter(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stacked experts have no layers for `OnServer` to stand for, and transformers would only warn."""
+    report = type(model).load_adapter(model, *args, **kwargs)
+    if name := next((name for name in report.unexpected_keys if ".experts." in name), None):
+        raise OffloadError(
+            f"the adapter's {name} cannot be applied, as those experts are on a server; delete the adapter"
+        )
+    return report
 
 
 def _refuse_weights(_: nn.Module, state: Mapping[str, Any], prefix: str, *__: Any) -> None:

@@ -11,9 +11,9 @@ from support.server import serving
 KEY = "offload-key"
 
 
-def write_quantized(root, name, model_type, settings, quantize):
+def write_quantized(root, name, model_type, settings, quantize, **config):
     """A quantised checkpoint, and beside it a plain one of the weights that another library says it stands for."""
-    stored, exact = (write_checkpoint(root / each, model_type, **WIDE) for each in (name, f"exact-{name}"))
+    stored, exact = (write_checkpoint(root / each, model_type, **WIDE, **config) for each in (name, f"exact-{name}"))
     for tensor_name, tensor in load_file(stored / "model.safetensors").items():
         if written := quantize(tensor_name, tensor):
             edit_tensors(stored / "model.safetensors", {tensor_name: None} | written[0])
@@ -23,7 +23,7 @@ def write_quantized(root, name, model_type, settings, quantize):
 
 def experts_in_mxfp4(name, tensor):
     if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
-        parts, exact = zip(*(quantized._write_mxfp4(expert.T.contiguous()) for expert in tensor), strict=True)
+        parts, exact = zip(*(quantized.MXFP4.write(expert.T.contiguous()) for expert in tensor), strict=True)
         return {name + end: torch.stack([each[end] for each in parts]) for end in parts[0]}, torch.stack(exact).mT
     return None
 
@@ -52,14 +52,26 @@ def folders(tmp_path_factory):
     loud.save_pretrained(root / "loud")
     write_quantized(root, "mxfp4", "gpt_oss", {"quant_method": "mxfp4"}, experts_in_mxfp4)
     write_quantized(root, "fp8", "qwen3_moe", quantized.fp8((32, 32)).settings, projections_in_fp8)
+    write_quantized(root, "half", "gpt_oss", {"quant_method": "mxfp4"}, experts_in_mxfp4, swiglu_limit=5.0)
     return root
 
 
 @pytest.fixture(scope="session")
 def server(folders, tmp_path_factory):
-    """Of "part" it holds layers 0 and 2, and of "split" experts 0 to 2."""
+    """Of "part" it holds layers 0 and 2, of "half" layer 0, and of "split" experts 0 to 2."""
     sources = [f"{each.name}={each}" for each in sorted(folders.iterdir()) if not each.name.startswith("exact")]
-    only = ("--only", "[!ps]*", "--only", "part.*.[02].mlp", "--only", "split.*.experts.[0-2]")
+    only = (
+        "--only",
+        "[!psh]*",
+        "--only",
+        "headless.*",
+        "--only",
+        "half.*.0.mlp.*",
+        "--only",
+        "part.*.[02].mlp",
+        "--only",
+        "split.*.experts.[0-2]",
+    )
     with serving(*sources, *only, "--backend", "torch", "--store", tmp_path_factory.mktemp("store"), key=KEY) as server:
         yield server
 

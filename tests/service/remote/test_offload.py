@@ -4,14 +4,14 @@ import weakref
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import save
 from torch.fx.experimental.proxy_tensor import make_fx
 from transformers import AutoModelForCausalLM, Mxfp4Config
 
 from gatedffn.client import Client
 from gatedffn.errors import WrongWeightsError
-from gatedffn.remote import OffloadError, RemoteExperts, offload
+from gatedffn.remote import OffloadError, RemoteExperts, from_pretrained, offload
 from gatedffn.remote.placement import Share
 from support.checkpoints import edit_config, load_model, tiny_model, write_checkpoint
 from support.maths import assert_rows_close, random_rows
@@ -179,6 +179,17 @@ def test_an_adapter_on_an_ffn_is_refused_before_or_after_but_one_on_attention_wo
     before = output(model)
     assert len(offloaded(offload(model, client))) == 2
     assert_rows_close(output(model), before.double(), 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:target_parameters")
+def test_an_adapter_on_stacked_experts_is_refused_before_or_after(client, folders, tmp_path):
+    config = LoraConfig(target_modules=["q_proj"], target_parameters=["experts.down_proj"])
+    adapted = get_peft_model(load_model(folders / "mixtral"), config)
+    adapted.save_pretrained(tmp_path)
+    assert_refused(adapted, client, "adapter")
+    for load in (PeftModel.from_pretrained, lambda model, folder: model.load_adapter(folder)):
+        with pytest.raises(OffloadError, match="on a server"):
+            load(from_pretrained(folders / "mixtral", client), str(tmp_path))
 
 
 def test_a_hook_on_an_ffn_still_fires_and_one_inside_it_is_refused(client, folders):

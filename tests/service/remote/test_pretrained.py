@@ -31,6 +31,12 @@ def test_a_quantised_checkpoint_needs_no_quantiser_in_the_client(client, folders
     assert_rows_close(output(model), output(load_model(folders / f"exact-{alias}")).double(), 1e-4)
 
 
+def test_quantised_ffns_that_stay_local_are_dequantised(client, folders):
+    model = from_pretrained(folders / "half", client, partial=True, dtype="float32")
+    assert list(offloaded(model)) == ["model.layers.0.mlp.experts"]
+    assert_rows_close(output(model), output(load_model(folders / "exact-half")).double(), 1e-4)
+
+
 def test_other_arguments_go_to_transformers(client, folders, tmp_path):
     load_model(folders / "llama").save_pretrained(tmp_path / "inner", variant="mine", max_shard_size="8KB")
     options = {"subfolder": "inner", "variant": "mine", "dtype": "bfloat16", "device_map": "auto"}
