@@ -24,12 +24,13 @@ from benchmarks.timing import table
 
 MODELS = ("ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct")
 TEXT = Path(argparse.__file__).read_text()[:4000]  # any varied text: repeating a sentence would reach few experts
-TOKENS = {"generate": 24, "read": 300}
+TOKENS = {"generate": 16, "read": 300}
+ROUNDS = {"generate": 5, "read": 2}  # of which the median is shown
 PROMPT_TOKENS = 4  # before generating
 SETTLE_SECONDS = 0.05  # for the last contender's idle threads to stop spinning
 
 
-def compare(name: str, dtype: str, rounds: int) -> list[tuple[str, ...]]:
+def compare(name: str, dtype: str) -> list[tuple[str, ...]]:
     with contender(name, dtype, None) as local, gatedffn(name) as server, contender(name, dtype, server.url) as remote:
         sides, label = (remote, local), (name.partition("/")[2], dtype)
         (our_tokens, their_tokens) = (each.recv() for each in sides)
@@ -37,7 +38,7 @@ def compare(name: str, dtype: str, rounds: int) -> list[tuple[str, ...]]:
             raise RuntimeError("the offloaded model generates other tokens")
         lines = []
         for task, tokens in TOKENS.items():
-            turns = [[_ask(side, task) for side in sides] for _ in range(rounds)]
+            turns = [[_ask(side, task) for side in sides] for _ in range(ROUNDS[task])]
             ours, theirs = (tokens / statistics.median(seconds) for seconds in zip(*turns, strict=True))
             lines.append(
                 (*label, f"{task} {tokens} tokens, tokens/s", f"{ours:,.1f}", f"{theirs:,.1f}", f"{ours / theirs:.2f}×")
@@ -95,8 +96,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", metavar="MODEL", default=MODELS)
     parser.add_argument("--dtype", default="bfloat16", help="of both contenders")
-    parser.add_argument("--rounds", type=int, default=3, help="of which the median is shown")
     given = parser.parse_args()
-    results = [line for model in given.models for line in compare(model, given.dtype, given.rounds)]
+    results = [line for model in given.models for line in compare(model, given.dtype)]
     print(table(("model", "dtype", "", "offloaded", "transformers alone", "ratio"), results))
     print(f"\n{describe('transformers')}")

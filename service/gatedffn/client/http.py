@@ -85,8 +85,8 @@ class Address:
             yield b"".join([self._head(request, length), *body])
         else:
             yield self._head(request, length)
-            for piece in map(memoryview, body):
-                yield from (piece[start : start + CHUNK_BYTES] for start in range(0, len(piece), CHUNK_BYTES))
+            for piece in body:
+                yield from (memoryview(piece)[at : at + CHUNK_BYTES] for at in range(0, len(piece), CHUNK_BYTES))
 
     def _head(self, request: Request, length: int) -> bytes:
         return (
