@@ -58,10 +58,7 @@ def gptq(parts: Parts, settings: Config) -> Projection:
     bits = settings.get("bits", 4)
     words = parts.matrix("qweight", torch.int32)
     projection = _with_group_scales(integer_codes(words.mT, bits, len(words) * 32 // bits), parts, settings)
-    zeros = unpack(_packed_zeros(projection, parts, bits), bits)[:, : projection.d_out]
-    if "gptq_v2" not in (str(settings.values.get(key)).lower() for key in ("checkpoint_format", "format")):
-        zeros = (zeros + 1) & (1 << bits) - 1
-    projection = with_zeros(projection, zeros, settings.get("sym", True))
+    projection = _with_gptq_zeros(projection, parts, settings, bits)
     shuffled = settings.get("desc_act", False) and not settings.get("static_groups", False)
     return sorted_by_group(projection, parts, "g_idx", shuffled)
 
@@ -134,6 +131,22 @@ def _with_group_scales(codes: Projection, parts: Parts, settings: Config) -> Pro
     return replace(
         codes, groups=Groups(size, parts.scales("scales", FLOAT_SCALES, (-(-codes.d_in // size), codes.d_out)))
     )
+
+
+def _with_gptq_zeros(projection: Projection, parts: Parts, settings: Config, bits: int) -> Projection:
+    """`gptq` stores each zero point less one, and `gptq_v2` as it is.
+
+    A symmetric weight's zero point is the middle code. Published files store it either way, whatever their config says.
+    """
+    zeros = unpack(_packed_zeros(projection, parts, bits), bits)[:, : projection.d_out]
+    symmetric, middle = settings.get("sym", True), 1 << bits - 1
+    if symmetric and not zeros.is_meta and zeros.eq(first := int(zeros[0, 0])).all():
+        if first not in (middle, middle - 1):
+            raise InputError(f"its qzeros are all {first}, but the config says that it is symmetric")
+        return projection
+    if "gptq_v2" not in (str(settings.values.get(key)).lower() for key in ("checkpoint_format", "format")):
+        zeros = (zeros + 1) & (1 << bits) - 1
+    return with_zeros(projection, zeros, symmetric)
 
 
 def _packed_zeros(projection: Projection, parts: Parts, bits: int) -> Tensor:
