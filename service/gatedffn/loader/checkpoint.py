@@ -12,8 +12,12 @@ from gatedffn.loader.folders import CONFIG, Folder
 from gatedffn.loader.lazy import LazyMixture, Listing, MissingLayerError
 from gatedffn.loader.tensors import Tensors
 
-# What torch.compile, DDP, FSDP and activation checkpointing add to the names of the tensors that they wrap.
-WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+# What torch.compile, DDP, FSDP and activation checkpointing add to the names of the tensors that they wrap, and
+# the extra `language_model.` that some releases of transformers add as they save Qwen3.5.
+WRAPPERS = re.compile(
+    r"(?<![^.])(?:_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module"
+    r"|language_model(?=\.language_model\.))\."
+)
 
 
 def list_checkpoint(folder: Folder, filename: str | None = None) -> Listing:
@@ -22,6 +26,10 @@ def list_checkpoint(folder: Folder, filename: str | None = None) -> Listing:
             f"{folder.label} holds a PEFT adapter, which is not applied; merge it into its model with "
             "merge_and_unload(), and save that in a new folder"
         )
+    if CONFIG not in folder.names:
+        for_files = "" if folder.revision else "; for module files, give each file, or use --store"
+        advice = folder.elsewhere() or for_files
+        raise SetupError(f"{folder.label} has no {CONFIG}, which says what a model's tensors compute{advice}")
     config = Config.read(folder.fetch(CONFIG), f"{CONFIG} of {folder.label}")
     return list_modules(Architecture(config), Tensors(folder, config, filename), folder.label)
 

@@ -38,6 +38,8 @@ class Folder:
 
     def elsewhere(self) -> str:
         """The end of a message about missing files: where else the model may be, if anywhere."""
+        if {Path(name).suffix for name in self.names} & {".gguf", ".safetensors"} == {".gguf"}:
+            return "; it holds GGUF files, so give the safetensors checkpoint that they were made from"
         subfolders = " or ".join(map(self.source, self._subfolders_with_models()[:8]))
         return subfolders and f"; give the subfolder that holds the model: {subfolders}"
 

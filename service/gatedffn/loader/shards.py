@@ -102,6 +102,4 @@ def _no_weights(folder: Folder) -> str:
         return f"{folder.label} has no {SINGLE}; to serve {quote(others[0])}, give {folder.source(others[0])}"
     if pickles:
         return f"{folder.label} has only pickled weights, {quote(pickles[0])}, and pickles are never loaded; {CONVERT}"
-    if any(name.endswith(".gguf") for name in names):
-        return f"{folder.label} has only GGUF files; give the safetensors checkpoint that they were made from"
     return f"{folder.label} has neither {SINGLE} nor {INDEX}"

@@ -102,14 +102,14 @@ def _list(location: str, activation: str | None) -> tuple[Listing, str | None]:
         raise SetupError("a SOURCE is empty; give a model id, a folder, a .safetensors file or random:…")
     path = Path(os.path.expanduser(location))  # noqa: PTH111 - Path.expanduser raises on an unknown user
     if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long or may not be read
-        return _list_checkpoint(Folder.settled(path)), None
+        return list_checkpoint(Folder.settled(path)), None
     if os.path.lexists(path):
         return _list_file(path, activation), None
     if (match := HUB_ID.fullmatch(location)) and not _is_mistyped_path(match):
         from gatedffn.loader.hub import HubFolder  # here, so that other sources do not wait for huggingface_hub
 
         folder = HubFolder(match["repo"], match["subfolder"].lstrip("/"), match["revision"])
-        return _list_checkpoint(folder, match["file"]), folder.revision
+        return list_checkpoint(folder, match["file"]), folder.revision
     if "://" in location:
         raise SetupError(f"{quote(location, 200)} is a URL; give a model's id, such as google/flan-t5-small, or a path")
     siblings = file_names(path.parent) if os.path.isdir(path.parent) else ()  # noqa: PTH112
@@ -120,18 +120,6 @@ def _is_mistyped_path(match: re.Match[str]) -> bool:
     """What is more than a model's id is on the hub only if it has an owner, who is not a folder here."""
     owner, slash, _ = match["repo"].partition("/")
     return bool(match["subfolder"] or match["file"]) and (not slash or os.path.lexists(owner))
-
-
-def _list_checkpoint(folder: Folder, filename: str | None = None) -> Listing:
-    if CONFIG in folder.names:
-        return list_checkpoint(folder, filename)
-    if "adapter_config.json" in folder.names:
-        advice = "; it holds a PEFT adapter, so merge that into its model with merge_and_unload(), and save the result"
-    elif any(name.endswith(".gguf") for name in folder.names):
-        advice = "; it holds GGUF files, so give the safetensors checkpoint that they were made from"
-    else:
-        advice = folder.elsewhere() or ("" if folder.revision else "; for module files, give each file, or use --store")
-    raise SetupError(f"{folder.label} has no {CONFIG}, which says what a model's tensors compute{advice}")
 
 
 def _list_file(path: Path, activation: str | None) -> Listing:
@@ -146,7 +134,7 @@ def _list_file(path: Path, activation: str | None) -> Listing:
             f"{path} is not a module file, which holds w_up and w_down (or up_proj.weight and down_proj.weight); "
             f"if it is a model's checkpoint, put the model's {CONFIG} beside it"
         )
-    return _list_checkpoint(Folder.settled(path.parent), path.name)
+    return list_checkpoint(Folder.settled(path.parent), path.name)
 
 
 def _check_activation(module: LazyWeights, activation: str | None) -> None:

@@ -75,6 +75,14 @@ def test_the_names_of_a_compiled_or_distributed_model_are_served_plain(tmp_path,
     assert_blocks_match(find_modules([str(tmp_path)]), model)
 
 
+def test_a_language_models_prefix_may_be_repeated(tmp_path):
+    model = tiny_model("qwen3_5")
+    model.save_pretrained(tmp_path)
+    rename_tensors(tmp_path, lambda name: name.replace("language_model.", "language_model." * 3))
+    assert names(tmp_path) == [f"model.language_model.layers.{layer}.mlp" for layer in (0, 1)]
+    assert_blocks_match(find_modules([str(tmp_path)]), model)
+
+
 def test_a_tensor_under_both_its_plain_and_its_wrapped_name_is_refused(llama):
     edit_tensors(llama / "model.safetensors", {f"module.{MLP}.up_proj.weight": torch.ones(D_FF, D_MODEL)})
     with pytest.raises(SetupError, match="holds one tensor under two names"):

@@ -20,6 +20,7 @@ from support.checkpoints import (
 )
 
 LAYER = "model.layers.1.mlp.experts"
+GEMMA_4 = {"enable_moe_block": True}
 
 
 @pytest.fixture
@@ -134,17 +135,22 @@ def test_other_families_experts_in_the_other_orientation_are_refused(tmp_path):
         held(tmp_path)
 
 
-def test_llama_4s_experts_are_served_apart_as_quantisers_store_them(tmp_path):
-    model = tiny_model("llama4_text")
+@pytest.mark.parametrize(
+    ("model_type", "settings", "parent", "in_out"),
+    [("llama4_text", {}, "", True), ("gemma4_text", GEMMA_4, "", False), ("gemma4_text", GEMMA_4, ".moe", False)],
+)
+def test_stacked_experts_are_served_apart_as_quantisers_store_them(tmp_path, model_type, settings, parent, in_out):
+    model = tiny_model(model_type, **settings)
     model.save_pretrained(tmp_path)
     path, changes = tmp_path / "model.safetensors", {}
     for name, stack in load_file(path).items():
-        prefix, _, projection = name.rpartition(".")
-        if prefix.endswith(".experts"):
+        layer, is_stack, projection = name.partition(".experts.")
+        if is_stack:
             changes[name] = None
             roles = projection.split("_")[:-1]
-            for expert, weight in enumerate(stack):
-                for role, part in zip(roles, weight.T.chunk(len(roles)), strict=True):
-                    changes[f"{prefix}.{expert}.{role}_proj.weight"] = part.contiguous()
+            for expert, weight in enumerate(stack.mT if in_out else stack):
+                for role, part in zip(roles, weight.chunk(len(roles)), strict=True):
+                    changes[f"{layer}{parent}.experts.{expert}.{role}_proj.weight"] = part.contiguous().clone()
+    assert changes
     edit_tensors(path, changes)
     assert_blocks_match(find_modules([str(tmp_path)]), model)

@@ -70,6 +70,7 @@ MOE_SHARED = f"{MOE}.shared_experts {MLP}.shared_experts"
 V3_BLOCKS = "model.blocks.#.mlp"  # as transformers saves Kimi K2.5
 V3_MLP = f"{MLP} {V3_BLOCKS}"
 HY_V4 = GATED, replace(GATED, gate="linear_gate")  # the second is as transformers saves it
+GEMMA4_MOE = "model.layers.# model.layers.#.moe"  # the second is as some quantisers save it
 V4_FFN = "model.layers.#.ffn"
 
 FAMILIES: dict[str, Family | Callable[[Config], Family]] = {
@@ -138,8 +139,7 @@ FAMILIES: dict[str, Family | Callable[[Config], Family]] = {
     "gemma": conditional.gemma,
     "gemma2": GEMMA2,
     "gemma3_text": GEMMA2,
-    "gemma4_text": GEMMA2
-    + experts("model.layers.#", STACKED, activation=GEMMA_GELU, present=Key("enable_moe_block", False)),
+    "gemma4_text": GEMMA2 + experts(GEMMA4_MOE, STACKED, activation=GEMMA_GELU, present=Key("enable_moe_block", False)),
     "gemma4_unified_text": GEMMA2,
     "git": bert("git"),
     "glm": PHI3,

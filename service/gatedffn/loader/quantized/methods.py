@@ -44,10 +44,23 @@ GPTQ_FORMATS = ("gptq", "gptq_v2")
 
 FP8 = Method(
     layouts.fp8,
-    dict.fromkeys((".weight_scale_inv", ".weight_scale", ".scale", "_scale_inv"), "weight_scale_inv"),
+    dict.fromkeys((".weight_scale_inv", ".weight_scale", ".scale", ".qscale_weight", "_scale_inv"), "weight_scale_inv"),
     Rules(
         "weight_block_size activation_scheme weight_per_tensor act_per_tensor kv_cache_scheme",
         {"fmt": ("e4m3", "float8_e4m3fn"), "scale_fmt": ("float", "ue8m0"), "expert_dtype": ("fp8", "fp4")},
+    ),
+)
+MODELOPT = Method(
+    layouts.modelopt,
+    {mark + name: name for mark in "._" for name in ("weight_scale", "weight_scale_2")},
+    Rules(
+        "producer config_groups group_size quantized_layers packed_modules_mapping kv_cache_scheme "
+        "kv_cache_quant_algo kv_cache_quantized_layers kv_cache_schema_version kv_cache_deployment_supported",
+        {
+            "quant_algo": (*layouts.MODELOPT_ALGORITHMS, "MIXED_PRECISION"),
+            "quant_library": ("modelopt",),  # which early releases wrote in place of quant_method
+            **dict.fromkeys(("has_zero_point", "pre_quant_scale"), (False,)),
+        },
     ),
 )
 METHODS = {
@@ -85,18 +98,7 @@ METHODS = {
             },
         ),
     ),
-    "modelopt": Method(
-        layouts.modelopt,
-        {mark + name: name for mark in "._" for name in ("weight_scale", "weight_scale_2")},
-        Rules(
-            "producer config_groups group_size quantized_layers packed_modules_mapping kv_cache_scheme "
-            "kv_cache_quant_algo kv_cache_quantized_layers kv_cache_schema_version kv_cache_deployment_supported",
-            {
-                "quant_algo": (*layouts.MODELOPT_ALGORITHMS, "MIXED_PRECISION"),
-                **dict.fromkeys(("has_zero_point", "pre_quant_scale"), (False,)),
-            },
-        ),
-    ),
+    **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mixed"), MODELOPT),
 }
 
 # Rows keep their dtype, so what would quantise them is not read.
@@ -128,13 +130,19 @@ def find_method(folder: Folder, config: Config) -> tuple[Method, Config] | None:
 
 
 def _find_settings(folder: Folder, config: Config) -> Config | None:
-    """Older releases of ModelOpt and AutoGPTQ wrote theirs only to a file of their own."""
-    for holder in (config, config.section("text_config")):
-        for key in ("quantization_config", "compression_config", "quantization"):
-            if holder.values.get(key):
-                return holder.section(key)
+    """Older releases of ModelOpt and AutoGPTQ wrote theirs only to a file of their own.
+
+    The language model's come last, since a tool that quantises a checkpoint again leaves the old ones there.
+    """
+    if settings := _settings_in(config):
+        return settings
     for filename, method in (("hf_quant_config.json", "modelopt"), ("quantize_config.json", "gptq")):
         if filename in folder.names:
             file = Config.read(folder.fetch(filename), f"{filename} of {folder.label}")
             return replace(file, values={"quant_method": method} | file.get("quantization", file.values))
-    return None
+    return _settings_in(config.section("text_config"))
+
+
+def _settings_in(config: Config) -> Config | None:
+    keys = "quantization_config", "compression_config", "quantization"
+    return next((config.section(key) for key in keys if config.values.get(key)), None)

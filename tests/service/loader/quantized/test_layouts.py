@@ -195,6 +195,26 @@ def test_a_gptq_zero_point_of_zero_wraps_around(tmp_path):
     assert_stands_for(load(folder), exact)
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(("written", "labelled"), [("gptq_v2", "gptq"), ("gptq", "gptq_v2")])
+def test_a_symmetric_gptq_zero_point_is_the_middle_code_whatever_the_format_is_called(
+    tmp_path, bits, written, labelled
+):
+    layout = q.gptq(bits, checkpoint_format=written)
+    tensors, exact = q.write_ffn(MLP, layout.write, 32, 64)
+    settings = layout.settings | {"checkpoint_format": labelled}
+    folder = q.save_checkpoint(tmp_path, tensors, model_type="llama", quantization_config=settings)
+    assert_stands_for(load(folder), exact)
+
+
+def test_an_fp8_scale_may_have_mistrals_name(tmp_path):
+    layout = q.fp8(None)
+    tensors, exact = q.write_ffn(MLP, layout.write, 32, 64)
+    tensors = {name.replace("weight_scale_inv", "qscale_weight"): tensor for name, tensor in tensors.items()}
+    folder = q.save_checkpoint(tmp_path, tensors, model_type="llama", quantization_config=layout.settings)
+    assert_stands_for(load(folder), exact)
+
+
 def test_the_biases_that_autogptq_gives_every_layer_are_accepted(tmp_path):
     tensors, exact = q.write_ffn(MLP, q.gptq().write, 32, 64)
     tensors |= {f"{MLP}.{role}_proj.bias": torch.zeros(exact[f"w_{role}"].shape[1]) for role in ("gate", "up", "down")}

@@ -67,6 +67,8 @@ def spoil(value):
         (INT4, {"sparsity_config": {"format": "dense", "sparsity_structure": "2:4", "global_sparsity": 0.5}}),
         (INT4, weights_with(actorder="weight", observer="minmax", observer_kwargs={}, block_structure=None)),
         (NVFP4, {"producer": {"name": "modelopt"}, "config_groups": {}, "ignore": ["lm_head"], "group_size": 16}),
+        (NVFP4, {"quant_library": "modelopt", "kv_cache_scheme": "FP8"}),
+        (NVFP4, {"quant_method": "modelopt_fp4"}),
         (NVFP4, {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"mtp.fc": {"quant_algo": "W4A8_AWQ"}}}),
     ],
 )
@@ -90,6 +92,12 @@ def test_the_settings_may_be_those_of_the_language_model_inside(tmp_path):
     tensors, _ = q.write_ffn(f"language_model.{MLP}", INT4.write, 64, 96)
     text = {"model_type": "llama", "num_hidden_layers": 1, "quantization_config": INT4.settings}
     assert served_format(q.save_checkpoint(tmp_path, tensors, model_type="llava", text_config=text)) == "int4"
+
+
+def test_modelopts_file_beats_the_settings_that_it_left_in_the_language_model(tmp_path):
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
+    text = {"model_type": "kimi_k2", "num_hidden_layers": 1, "quantization_config": INT4.settings}
+    assert served_format(write(tmp_path, NVFP4, model_type="kimi_k25", text_config=text)) == "nvfp4"
 
 
 @pytest.mark.parametrize(("layout", "part"), [(FP8, "activation_scale"), (INT4, "input_scale")])
@@ -164,6 +172,7 @@ def test_quantised_weights_need_a_config_that_says_how(tmp_path, config, message
         (FP8, {"weight_scale": lambda _: torch.ones(3, 2)}, "is left over"),
         (GPTQ, {"scales": None}, "its scales is missing"),
         (GPTQ, {"qzeros": None}, "its qzeros is missing"),
+        (GPTQ, {"qzeros": torch.zeros_like}, "qzeros are all 0, but the config says that it is symmetric"),
         (GPTQ, {"scales": spoil(INF)}, "not finite"),
         (GPTQ, {"g_idx": torch.zeros_like}, "g_idx does not put 32 inputs in each group"),
         (GPTQ, {"weight": lambda _: torch.ones(96, 64)}, "yet has scales"),
