@@ -27,6 +27,8 @@ SECTIONS = {
     ),
     "costs": Section("The cost of the server's processes", "costs", "fastapi uvicorn"),
     "interfaces": Section("The other routes, start-up and memory", "interfaces", "httpx tritonclient transformers"),
+    "offload": Section("Models under offload", "offload", "transformers"),
+    "clients": Section("The Python clients", "clients", "httpx tritonclient"),
     "kernel": Section("The dense CPU kernel", "cpu_kernel", environment=PEERS),
     "cpu-peers": Section(
         "Mixtures and quantised weights on the CPU", "cpu_peers", "numba kt-kernel onnxruntime", CPU_PEERS

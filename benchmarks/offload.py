@@ -18,7 +18,6 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.environment import describe
 from benchmarks.processes import gatedffn
 from benchmarks.timing import table
 
@@ -99,4 +98,3 @@ if __name__ == "__main__":
     given = parser.parse_args()
     results = [line for model in given.models for line in compare(model, given.dtype)]
     print(table(("model", "dtype", "", "offloaded", "transformers alone", "ratio"), results))
-    print(f"\n{describe('transformers')}")

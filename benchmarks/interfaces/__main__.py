@@ -5,7 +5,7 @@ python -m benchmarks.interfaces [v2 memory ...]
 
 import argparse
 
-from benchmarks.interfaces import clients, resources, routes
+from benchmarks.interfaces import resources, routes
 
 TABLES = {
     "posted": routes.posted_weights,
@@ -14,7 +14,6 @@ TABLES = {
     "v2": routes.inference_protocol,
     "modules": routes.many_modules,
     "mixture": routes.mixture,
-    "client": clients.python_client,
     "start-up": resources.start_up,
     "memory": resources.memory,
 }

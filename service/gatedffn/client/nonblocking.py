@@ -88,7 +88,8 @@ class Connection(asyncio.Protocol):
 
     async def _wait(self, timeout: float | None) -> None:
         self._wakeup = asyncio.Future()
-        await asyncio.wait_for(self._wakeup, timeout)
+        async with asyncio.timeout(timeout):
+            await self._wakeup
 
     def _wake(self) -> None:
         if self._wakeup and not self._wakeup.done():

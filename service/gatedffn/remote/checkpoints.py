@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from gatedffn.errors import SetupError, quote
 from gatedffn.loader.config import Config
 from gatedffn.loader.folders import CONFIG, Folder
+from gatedffn.loader.quantized.methods import QUANTIZATION_FILES
 from gatedffn.loader.tensors import Tensors
 
 ADAPTER, GENERATION_CONFIG = "adapter_config.json", "generation_config.json"
@@ -40,7 +41,7 @@ def _download(repo: str, subfolder: str, saves: tuple[str, str], options: dict[s
         return Path(snapshot_download(repo, allow_patterns=patterns, **options | pinned))
 
     try:
-        snapshot = fetch([CONFIG, GENERATION_CONFIG, ADAPTER, *saves])
+        snapshot = fetch([CONFIG, GENERATION_CONFIG, ADAPTER, *QUANTIZATION_FILES, *saves])
     except errors.HFValidationError:
         raise SetupError(f"there is no such folder as {quote(repo, 200)}, and it is not a model's id") from None
     if (index := snapshot / subfolder / saves[1]).exists():

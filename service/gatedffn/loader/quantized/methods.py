@@ -101,6 +101,8 @@ METHODS = {
     **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mixed"), MODELOPT),
 }
 
+QUANTIZATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"}  # older than the config's key
+
 # Rows keep their dtype, so what would quantise them is not read.
 ACTIVATION_PARTS = tuple(
     mark + name
@@ -136,7 +138,7 @@ def _find_settings(folder: Folder, config: Config) -> Config | None:
     """
     if settings := _settings_in(config):
         return settings
-    for filename, method in (("hf_quant_config.json", "modelopt"), ("quantize_config.json", "gptq")):
+    for filename, method in QUANTIZATION_FILES.items():
         if filename in folder.names:
             file = Config.read(folder.fetch(filename), f"{filename} of {folder.label}")
             return replace(file, values={"quant_method": method} | file.get("quantization", file.values))

@@ -52,7 +52,7 @@ def python_client() -> str:
                 lines.append((rows, name, microseconds(cpu[name]), share, microseconds(wall[name])))
         runner.run(async_client.close())
     header = ("rows", "client", "the caller's CPU, µs", "÷ tritonclient's", "latency, µs")
-    return f"### The Python clients, on {LAYER} with float32 rows\n\n{table(header, lines)}"
+    return f"One request at a time, of float32 rows, to a {LAYER} SwiGLU module.\n\n{table(header, lines)}"
 
 
 def _time(calls: Calls, x: Array, count: int) -> tuple[float, float]:
@@ -82,3 +82,7 @@ def _by_httpx(http: httpx.Client, x: Array) -> Array:
 def _by_triton(triton: tritonclient.http.InferenceServerClient, x: Array) -> Array:
     given = tritonclient.http.InferInput("x", x.shape, "FP32").set_data_from_numpy(x)
     return np.asarray(triton.infer("layer", [given]).as_numpy("y"))
+
+
+if __name__ == "__main__":
+    print(python_client())
