@@ -5,8 +5,9 @@ To add a format, write its `Code` and give it a row in CODES. The loops are the 
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from enum import IntEnum
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 from llvmlite import ir
@@ -279,7 +280,8 @@ SCALES: dict[torch.dtype, Callable[[ir.IRBuilder, ir.Value], ir.Value]] = {
 }
 
 
-class Format(NamedTuple):
+@dataclass(frozen=True)
+class Format:
     """What a set of microkernels is compiled for. Each group of a panel has PANEL scales, then PANEL zero points."""
 
     code: type[Code]

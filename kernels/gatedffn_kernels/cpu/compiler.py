@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
+from inspect import getfile
 from pathlib import Path
 from types import FunctionType
 from typing import Any, TypeVar, cast, get_type_hints
@@ -75,21 +76,21 @@ def routine(module: ir.Module, pointers: int, integers: int) -> tuple[ir.IRBuild
     return builder, [builder.inttoptr(each, POINTER) for each in function.args[:pointers]], function.args[pointers:]
 
 
-def emit_routines(name: str, definers: Sequence[Callable[[ir.Module], ir.Function]]) -> tuple[int, ...]:
-    """The addresses of the routines that `definers` emit. `name` must tell them from all others, in the cache.
+def emit_routines(name: str, definers: Sequence[Callable[[ir.Module], ir.Function]]) -> int:
+    """The address of a table of the routines that `definers` emit. `name` must tell them from all others in the cache.
 
     Calling them by address lets the loops be compiled once, and a weight format only when it is served.
     """
-    kind = numba.types.UniTuple(numba.int64, len(definers))
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> ir.Value:
-        return context.make_tuple(builder, kind, [builder.ptrtoint(each(builder.module), I64) for each in definers])
+        addresses = ir.Constant.literal_array([each(builder.module).ptrtoint(I64) for each in definers])
+        return builder.ptrtoint(cgutils.global_constant(builder, "routines", addresses), I64)
 
-    named = FunctionType(_addresses.__code__, {**globals(), "_define": intrinsic(lambda typer: (kind(), emit))}, name)
-    return cast(tuple[int, ...], compile_entry(named)())
+    scope = {**globals(), "_define": intrinsic(lambda typer: (numba.int64(), emit))}
+    return cast(int, compile_entry(FunctionType(_table.__code__, scope, name))())
 
 
-def _addresses() -> Any:
+def _table() -> Any:
     return _define()  # type: ignore[name-defined]  # noqa: F821
 
 
@@ -137,7 +138,7 @@ def _compile(function: Callable[..., Any], arguments: tuple[Any, ...], options: 
 def _digest() -> str:
     sources = [
         *sorted(Path(__file__).parent.glob("*.py")),
-        *(Path(each.__file__) for each in (activations, formats, formulas)),
+        *(Path(getfile(each)) for each in (activations, formats, formulas)),
     ]
     target = numba.core.registry.cpu_target.target_context.codegen().magic_tuple()
     text = repr(([path.read_bytes() for path in sources], target, FEATURES, numba.__version__))

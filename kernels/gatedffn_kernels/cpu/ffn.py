@@ -95,7 +95,7 @@ class Experts:
         if slots.shape[:-1] != (len(x),) or slots.shape != expert_weights.shape:
             shapes = f"{list(slots.shape)} and {list(expert_weights.shape)}"
             raise InputError(f"slots and expert_weights have shapes {shapes}, but both must be [{len(x)}, k]")
-        if (slots.dtype, expert_weights.dtype) != (np.int32, np.float32):
+        if slots.dtype != np.int32 or expert_weights.dtype != np.float32:
             raise InputError(
                 f"slots and expert_weights are {slots.dtype} and {expert_weights.dtype}, not int32 and float32"
             )

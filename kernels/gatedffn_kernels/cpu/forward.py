@@ -30,7 +30,6 @@ from gatedffn_kernels.cpu.matrices import (
     clear,
     load,
     read_int32,
-    read_int64,
     stack,
     store,
     write_int32,
@@ -42,6 +41,7 @@ from gatedffn_kernels.cpu.stages import (
     Chunk,
     Operands,
     Plan,
+    Stages,
     bands_of,
     read_matmul,
     strips_of,
@@ -125,6 +125,6 @@ def _cut_segments(slots: int, start: int, count: int, tops: int) -> tuple[int, i
 
 
 @parallel
-def _run_stages(stage: int, task: int, shared: tuple[int, int]) -> None:
+def _run_stages(stage: int, task: int, shared: tuple[Stages, int]) -> None:
     routines, chunk = shared
-    invoke(read_int64(routines, stage), stage, task, chunk)
+    invoke(routines[stage], stage, task, chunk)

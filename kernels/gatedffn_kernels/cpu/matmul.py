@@ -16,7 +16,7 @@ from gatedffn_kernels.cpu.microkernel import X_SCALE_BYTES, expander, tiles
 from gatedffn_kernels.cpu.packing import BLOCK_BYTES, Panels, codes_of, pack_block, scales_of
 from gatedffn_kernels.cpu.rows import FLAG_BYTES
 
-STREAM_AHEAD = 8192  # bytes; how far a lone tile prefetches in the weights that it is reading
+STREAM_AHEAD = 128 * PANEL  # bytes; how far a lone tile prefetches in the weights that it is reading
 EXPANDED_BYTES = 32768  # at least BLOCK_BYTES
 BLOCK_GROUPS = 1 + (BLOCK_BYTES < 16384)  # of floats; fewer calls of the microkernel
 EXPANDED_SCALE_BYTES = 2 * EXPANDED_BYTES // QUANTIZED_STEP
@@ -37,12 +37,12 @@ class Matmul(NamedTuple):
 
     weights: Panels
     input: Input
-    tiles: int  # the address of `microkernel.tiles`'s table
+    tiles: int  # `microkernel.tiles`'s table
     float_tiles: int  # the same for Method.FMA
     tile_rows: int  # these three are as in `Code`
     paired_rows: int
     direct_rows: int
-    expand: int  # the address of `microkernel.expander`; 0 for floats
+    expand: int  # `microkernel.expander`'s table; 0 for floats
     expanded_tiles: int
     block_depth: int  # whole groups
     group_bytes: int  # of one group of x
@@ -85,7 +85,7 @@ def multiply(matmul: Matmul, panel: int, scratch: int, stride: int, rows: int, s
             pack_block(weights, panel, k, depth, block)
         elif expands:
             table, codes, scales = matmul.expanded_tiles, block, stack(EXPANDED_SCALE_BYTES)
-            invoke(matmul.expand, next_codes, next_scales, codes, scales, depth, group)
+            invoke(read_int64(matmul.expand, 0), next_codes, next_scales, codes, scales, depth, group)
         row, share = 0, nbytes // count
         for tile in range(count):
             tile_rows, x_tile, tile_sums = height + (tile < taller), x + row * stride, sums + row * ROW_BYTES

@@ -10,11 +10,9 @@ from contextlib import contextmanager
 from functools import cache, partial
 from itertools import chain
 
-import numpy as np
 from llvmlite import binding, ir
 from numba.core import cgutils
 
-from gatedffn_kernels.arrays import Array
 from gatedffn_kernels.cpu.codes import FLOAT_STEP, QUANTIZED_STEP, REGISTER, SHORTS, WORDS, Code, Format, Method
 from gatedffn_kernels.cpu.compiler import emit_routines, routine
 from gatedffn_kernels.cpu.instructions import (
@@ -41,22 +39,17 @@ binding.initialize_native_asmparser()
 
 @cache
 def tiles(format: Format, method: Method) -> int:
-    """The address of an int64 table of `_define_tile`'s routines: for 1, 2, … rows by one panel, and then by two."""
-    return _table(format, method).ctypes.data
-
-
-@cache
-def _table(format: Format, method: Method) -> Array:
+    """The table of `_define_tile`'s routines: for 1, 2, … rows by one panel, and then by two."""
     most = {1: format.code.tile_rows, 2: format.code.paired_rows}
     shapes = [(rows + 1, panels) for panels in most for rows in range(most[panels])]
     definers = [partial(_define_tile, format, method, *shape) for shape in shapes]
-    return np.array(emit_routines(f"tiles_{format.name}_{method.name}", definers), np.int64)
+    return emit_routines(f"tiles_{format.name}_{method.name}", definers)
 
 
 @cache
 def expander(format: Format, method: Method) -> int:
-    """The address of `_define_expand`'s routine."""
-    return emit_routines(f"expand_{format.name}_{method.name}", [partial(_define_expand, format, method)])[0]
+    """The table of `_define_expand`'s one routine."""
+    return emit_routines(f"expand_{format.name}_{method.name}", [partial(_define_expand, format, method)])
 
 
 def _define_tile(format: Format, method: Method, rows: int, panels: int, module: ir.Module) -> ir.Function:

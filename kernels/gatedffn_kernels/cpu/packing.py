@@ -22,7 +22,7 @@ from gatedffn_kernels.arrays import Array, to_array
 from gatedffn_kernels.cpu.codes import CODES, FLOAT_STEP, QUANTIZED_STEP, Format
 from gatedffn_kernels.cpu.compiler import compile_entry, inlined, invoke, record_type
 from gatedffn_kernels.cpu.machine import LANES, LINE, PANEL
-from gatedffn_kernels.cpu.matrices import allocate, ceil_div, clear, copy_element, divide, stack
+from gatedffn_kernels.cpu.matrices import allocate, ceil_div, clear, copy_element, divide, read_int64, stack
 from gatedffn_kernels.cpu.transpose import slab_packers
 from gatedffn_kernels.errors import InputError
 from gatedffn_kernels.formats import Groups, Projection
@@ -39,8 +39,7 @@ class Source(NamedTuple):
     address: int
     rows: int
     size: int  # bytes in an element, which holds two 4-bit codes
-    from_columns: int  # the addresses of `transpose`'s routines
-    from_rows: int
+    packers: int  # `transpose.slab_packers`'s table
     expert_stride: int
     row_stride: int
     column_stride: int
@@ -104,7 +103,7 @@ def _describe(projection: Projection, format: Format) -> Panels:
     """With no addresses yet."""
     weight, d_in, size = projection.weight, projection.d_in, projection.weight.itemsize
     (experts, rows, columns), strides = (1, *weight.shape)[-3:], (0, *weight.stride())[-3:]
-    source = Source(weight.data_ptr(), rows, size, *slab_packers(format.code), *[each * size for each in strides])
+    source = Source(weight.data_ptr(), rows, size, slab_packers(format), *[each * size for each in strides])
     depth, group = d_in + -d_in % (FLOAT_STEP if format.code.is_float else QUANTIZED_STEP), group_of(projection, format)
     sizes = (experts, d_in, columns, -(-columns // PANEL), depth, group, -(-depth // group))
     return Panels(0, 0, 0, 0, *sizes, format.input_bytes, format.scale_bytes, source)
@@ -181,6 +180,7 @@ def scales_of(weights: Panels, panel: int) -> int:
 def pack_block(weights: Panels, panel: int, top: int, depth: int, target: int) -> None:
     """Writes the codes of a panel's inputs from `top` on, in as many whole slabs as hold `depth` of them."""
     source, size = weights.source, weights.source.size
+    from_columns, from_rows = read_int64(source.packers, 0), read_int64(source.packers, 1)
     expert, strip = divide(panel, weights.panels)
     columns, slab_rows = min(PANEL, weights.columns - strip * PANEL), ceil_div(4 * LANES, size)
     corner = source.address + expert * source.expert_stride + strip * PANEL * source.column_stride
@@ -189,9 +189,9 @@ def pack_block(weights: Panels, panel: int, top: int, depth: int, target: int) -
         start, rows = corner + row * source.row_stride, min(slab_rows, source.rows - row)
         whole = rows == slab_rows and columns == PANEL
         if whole and source.row_stride == size:
-            invoke(source.from_columns, start, slab, source.column_stride)
+            invoke(from_columns, start, slab, source.column_stride)
         elif whole and source.column_stride == size:
-            invoke(source.from_rows, start, slab, source.row_stride)
+            invoke(from_rows, start, slab, source.row_stride)
         else:
             gathered = stack(SLAB_BYTES)  # [PANEL, slab_rows]
             clear(gathered, SLAB_BYTES)
@@ -199,5 +199,5 @@ def pack_block(weights: Panels, panel: int, top: int, depth: int, target: int) -
                 for i in range(rows):
                     element = start + i * source.row_stride + j * source.column_stride
                     copy_element(size, element, gathered + 4 * LANES * j + i * size)
-            invoke(source.from_columns, gathered, slab, 4 * LANES)
+            invoke(from_columns, gathered, slab, 4 * LANES)
         row += slab_rows

@@ -16,6 +16,8 @@ from gatedffn_kernels.cpu.stages import Plan, routines
 from gatedffn_kernels.cpu.vectors import VALUES
 from gatedffn_kernels.weights import Weights
 
+BOUNDS = 4  # of the clamps; the activation's parameter follows them
+
 
 class PackedWeights:
     """An FFN's or a mixture's memory, with a plan for each dtype of rows. It never changes."""
@@ -25,8 +27,8 @@ class PackedWeights:
         formats = [format_of(each) for each in weights.projections]
         packed = packed or not all(each.code.is_float for each in formats)
         panels, memory = pack(weights.projections, formats, packed)
-        self._numbers = np.empty(4 + self.spec.d_ff, np.float32)
-        self._numbers[:4], self._numbers[4:] = weights.clamps.bounds, to_array(weights.parameter)
+        self._numbers = np.empty(BOUNDS + self.spec.d_ff, np.float32)
+        self._numbers[:BOUNDS], self._numbers[BOUNDS:] = weights.clamps.bounds, to_array(weights.parameter)
         self._memory: list[Array | Weights] = [memory, self._numbers] if packed else [memory, self._numbers, weights]
 
         exact, fast = [Method.FMA] * len(formats), [each.code.fast_method for each in formats]
@@ -50,14 +52,11 @@ class PackedWeights:
         outputs = scratch.take(4 * down.columns) if self.spec.experts else 0
 
         matmuls = [self._keep(make_matmul(*each)) for each in zip(panels, formats, methods, inputs, strict=True)]
-        bounds, stride = (
-            self._numbers.ctypes.data,
-            (scratch.size // LINE | 1) * LINE,
-        )  # odd, to use all the cache's sets
-        maths = (self._activation, bounds + 16, bounds, self.spec.routing_on_input)
-        return self._keep(
-            Plan(routines().ctypes.data, matmuls[0], matmuls[-2], matmuls[-1], *maths, stride, hidden, outputs)
-        ), stride
+        stride = (scratch.size // LINE | 1) * LINE  # an odd number of lines spreads the rows over the cache's sets
+        bounds = self._numbers.ctypes.data
+        maths = (self._activation, bounds + 4 * BOUNDS, bounds, self.spec.routing_on_input)
+        plan = Plan(routines(), matmuls[0], matmuls[-2], matmuls[-1], *maths, stride, hidden, outputs)
+        return self._keep(plan), stride
 
     def _keep(self, record: tuple[Any, ...]) -> int:
         self._memory.append(array := np.array(record, record_dtype(type(record))))
@@ -68,9 +67,7 @@ class PackedWeights:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        raise TypeError(
-            "these weights are packed for this CPU and process, so they cannot be pickled; save the tensors"
-        )
+        raise TypeError("a kernel is packed for this CPU and process, so it cannot be pickled; save its weights")
 
 
 class _Scratch:

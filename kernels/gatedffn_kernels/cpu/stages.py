@@ -3,10 +3,7 @@
 from functools import cache
 from typing import NamedTuple
 
-import numpy as np
-
 from gatedffn_kernels import formulas
-from gatedffn_kernels.arrays import Array
 from gatedffn_kernels.cpu.compiler import compile_routine, inlined, reader
 from gatedffn_kernels.cpu.dtypes import FLOAT32
 from gatedffn_kernels.cpu.machine import LINE, PAIRS_PANELS, PANEL, TILE_ROWS
@@ -34,10 +31,20 @@ SUMS_BYTES = 2 * CHUNK_ROWS * ROW_BYTES
 PREPARE_X, HIDDEN, PREPARE_HIDDEN, DOWN, COMBINE = range(5)
 
 
+class Stages(NamedTuple):
+    """The address of each one's task."""
+
+    prepare_x: int
+    hidden: int
+    prepare_hidden: int
+    down: int
+    combine: int
+
+
 class Plan(NamedTuple):
     """An FFN or a mixture, for rows of one dtype. It lies in memory, as do its Matmuls."""
 
-    stages: int  # the address of `routines`
+    stages: Stages
     first: int  # the address of gate's Matmul, or of up's if there is no gate
     up: int
     down: int
@@ -77,10 +84,9 @@ _gated_hidden, _plain_hidden = traced_over(VALUES, formulas.gated_hidden), trace
 
 
 @cache
-def routines() -> Array:
-    """The address of each stage's task."""
+def routines() -> Stages:
     prepare, compute, combine = map(compile_routine, (_prepare_row, _compute_strips, _combine))
-    return np.array([prepare, compute, prepare, compute, combine], np.int64)
+    return Stages(prepare, compute, prepare, compute, combine)
 
 
 @inlined

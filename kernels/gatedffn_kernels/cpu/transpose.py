@@ -5,7 +5,7 @@ from functools import cache, partial
 from llvmlite import ir
 from numba.core import cgutils
 
-from gatedffn_kernels.cpu.codes import WORDS, Code
+from gatedffn_kernels.cpu.codes import WORDS, Code, Format
 from gatedffn_kernels.cpu.compiler import emit_routines, routine
 from gatedffn_kernels.cpu.instructions import I64, constant, offset, prefetch, shuffle
 from gatedffn_kernels.cpu.machine import LANES, PANEL, TILE_REGISTERS
@@ -14,8 +14,9 @@ READ_AHEAD = 128  # bytes
 
 
 @cache
-def slab_packers(code: type[Code]) -> tuple[int, ...]:
-    """The addresses of `from_columns` and `from_rows`. Each takes a source, a target and the source's other stride."""
+def slab_packers(format: Format) -> int:
+    """The table of `_from_columns` and `_from_rows`. Each takes a source, a target and the source's other stride."""
+    code = format.code
     return emit_routines(f"pack_{code.__name__}", [partial(each, code) for each in (_from_columns, _from_rows)])
 
 
