@@ -44,6 +44,10 @@ class Method(IntEnum):
     BFLOAT16 = 1  # pairs of bfloat16, by AVX-512's dot product
     INT16 = 2  # pairs of int16, with x rounded as `rows.quantize` describes
 
+    @property
+    def x_bytes(self) -> int:
+        return 4 if self == Method.FMA else 2
+
 
 BFLOAT16_METHOD = Method.BFLOAT16 if BFLOAT16_DOT else Method.FMA
 INTEGER_METHOD = Method.INT16 if INTEGER_BYTES else Method.FMA

@@ -91,6 +91,7 @@ def emit_routines(name: str, definers: Sequence[Callable[[ir.Module], ir.Functio
 
 
 def _table() -> Any:
+    """`emit_routines` copies this function, and gives each copy its own `_define`."""
     return _define()  # type: ignore[name-defined]  # noqa: F821
 
 
@@ -100,9 +101,8 @@ def invoke(typer: Any, *kinds: Any) -> tuple[Any, Any]:
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> None:
         address, *values = cgutils.unpack_tuple(builder, arguments[0])
-        builder.call(
-            builder.inttoptr(address, ir.FunctionType(ir.VoidType(), [I64] * len(values)).as_pointer()), values
-        )
+        kind = ir.FunctionType(ir.VoidType(), [I64] * len(values))
+        builder.call(builder.inttoptr(address, kind.as_pointer()), values)
 
     return numba.none(numba.types.StarArgTuple.from_types([numba.int64] * len(kinds))), emit
 
@@ -120,7 +120,9 @@ def compile_routine(function: Callable[..., None]) -> int:
 
 
 def _compile(function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """numba checks a cached function against its own file only, and processes that add different entries to one index
+    """Compiles it, or loads it from the cache.
+
+    numba checks a cached function against its own file only, and processes that add different entries to one index
     can mix them up. So the name carries a digest of all that the code depends on, and each index holds one entry.
     """
     named = FunctionType(function.__code__, function.__globals__)

@@ -1,8 +1,10 @@
 """One projection's matrix product, on one panel of its weights:
 
-for each block of inputs                    stays in L1 as the tiles read it and prefetch the next
-  pack or expand the block, if it needs it  so dequantised weights never leave the cache
-  for each tile of up to TILE_ROWS rows     the microkernel
+    for each block of inputs                    stays in cache as the tiles read it and prefetch the next
+      pack or expand the block, if it needs it  on the stack, so dequantised weights never leave the cache
+      for each tile of up to TILE_ROWS rows     the microkernel
+
+A lone tile takes the whole depth at once, since it shares the weights with no other.
 """
 
 from typing import NamedTuple
@@ -16,7 +18,8 @@ from gatedffn_kernels.cpu.microkernel import X_SCALE_BYTES, expander, tiles
 from gatedffn_kernels.cpu.packing import BLOCK_BYTES, Panels, codes_of, pack_block, scales_of
 from gatedffn_kernels.cpu.rows import FLAG_BYTES
 
-STREAM_AHEAD = 128 * PANEL  # bytes; how far a lone tile prefetches in the weights that it is reading
+STREAM_AHEAD = 8192  # bytes; how far a lone tile prefetches in the weights that it is reading
+PAIR_AHEAD = 2048  # the same in each of two panels
 EXPANDED_BYTES = 32768  # at least BLOCK_BYTES
 BLOCK_GROUPS = 1 + (BLOCK_BYTES < 16384)  # of floats; fewer calls of the microkernel
 EXPANDED_SCALE_BYTES = 2 * EXPANDED_BYTES // QUANTIZED_STEP
@@ -54,8 +57,8 @@ def operand_dtype(method: Method) -> int:
 
 def make_matmul(weights: Panels, format: Format, method: Method, input: Input) -> Matmul:
     """Compiles the routines, or loads them from the cache."""
-    group, x_bytes = weights.group, 4 if method == Method.FMA else 2
-    group_bytes = group * x_bytes + (X_SCALE_BYTES if method == Method.INT16 else 0)
+    group = weights.group
+    group_bytes = group * method.x_bytes + (X_SCALE_BYTES if method == Method.INT16 else 0)
     code, expanded = format.code, format.expanded(method)
     limits = code.tile_rows, code.paired_rows, code.direct_rows[method != Method.FMA]
     direct = tiles(format, method), tiles(format, Method.FMA), *limits
@@ -111,7 +114,7 @@ def multiply_pair(
     codes, scales = codes_of(weights, panel), scales_of(weights, panel)
     other_codes, other_scales = codes_of(second.weights, other_panel), scales_of(second.weights, other_panel)
     depth, group, rate = weights.depth, weights.group, weights.input_bytes
-    invoke(routine, x, sums, codes, scales, other_codes, other_scales, stride, depth, group, STREAM_AHEAD, rate)
+    invoke(routine, x, sums, codes, scales, other_codes, other_scales, stride, depth, group, PAIR_AHEAD, rate)
 
 
 @inlined

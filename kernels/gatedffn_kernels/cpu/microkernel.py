@@ -2,7 +2,7 @@
 
 A tile decodes the weights in registers, exactly. It sums each group of inputs from zero, and then adds that sum, times
 the group's scale, to the sums in memory. Where many rows share a quantised block, `expand` decodes the block once into
-the L1 cache instead. A sum has the same terms in the same order either way, and whatever the tile's height.
+the cache instead. A sum has the same terms in the same order either way, and whatever the tile's height.
 """
 
 from collections.abc import Iterator, Sequence
@@ -34,7 +34,7 @@ SCALES_AHEAD = 1024  # bytes
 
 COLUMNS = range(0, PANEL, LANES)  # where each of a panel's registers starts
 
-binding.initialize_native_asmparser()
+binding.initialize_native_asmparser()  # for the one instruction that is written in assembly
 
 
 @cache
@@ -55,12 +55,13 @@ def expander(format: Format, method: Method) -> int:
 def _define_tile(format: Format, method: Method, rows: int, panels: int, module: ir.Module) -> ir.Function:
     """sums [panels, rows, PANEL] += x [rows, depth]·panel [depth, PANEL], for one panel or two.
 
-    Meanwhile it prefetches `rate` bytes for each input, starting `ahead` bytes after each panel's codes.
+    Its pointers are x, sums, and each panel's codes and scales. Meanwhile it prefetches `rate` bytes for each input,
+    starting `ahead` bytes after each panel's codes.
     """
     builder, pointers, (x_stride, depth, group, ahead, rate) = routine(module, pointers=6, integers=5)
     x, sums, *starts = pointers
     decoders = [_decoder(builder, format, each) for each in starts[0 : 2 * panels : 2]]
-    step, x_bytes = FLOAT_STEP // panels if format.code.is_float else QUANTIZED_STEP, 4 if method == Method.FMA else 2
+    step = FLOAT_STEP // panels if format.code.is_float else QUANTIZED_STEP
     lines = max(1, step * format.input_bytes // LINE)
     pace = builder.udiv(builder.add(builder.mul(rate, I64(step)), I64(lines - 1)), I64(lines))  # between prefetches
 
@@ -82,7 +83,7 @@ def _define_tile(format: Format, method: Method, rows: int, panels: int, module:
             builder.store(kind(None), total)
 
         with _steps(builder, length, step):
-            at = x_at.take(step * x_bytes)
+            at = x_at.take(step * method.x_bytes)
             for fetch in fetches * lines:
                 prefetch(builder, fetch.take(pace))
             decoded = [

@@ -83,6 +83,8 @@ def pack(projections: Sequence[Projection], formats: Sequence[Format], packed: b
     described = list(map(_describe, projections, formats))
     sizes = [_sizes(projection, panels, packed) for projection, panels in zip(projections, described, strict=True)]
     memory = allocate(sum(map(sum, sizes)))  # in one piece, for the sake of huge pages
+    if packed:
+        torch.from_numpy(memory).zero_()  # on all threads: new pages take longer to fault in than to pack
     address, end, placed = memory.ctypes.data, 0, []
     for projection, format, unplaced, parts in zip(projections, formats, described, sizes, strict=True):
         *starts, end = accumulate(parts, initial=end)

@@ -25,6 +25,6 @@ def test_the_exponential_holds_its_accuracy_between_the_usual_test_points():
     torch.testing.assert_close(activate("sigmoid", x).double(), e / (1 + e), rtol=5e-6, atol=0)
 
 
-def test_an_answer_large_enough_for_huge_pages_is_an_ordinary_tensor():
+def test_a_result_large_enough_for_huge_pages_is_an_ordinary_tensor():
     x, grad = random_rows(2, 2**11 + 1, 2**12)
     assert torch.equal(gradients("relu", x, grad=grad)["dx"], (x > 0) * grad)
