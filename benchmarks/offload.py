@@ -24,7 +24,7 @@ from benchmarks.timing import table
 MODELS = ("ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct")
 TEXT = Path(argparse.__file__).read_text()[:4000]  # any varied text: repeating a sentence would reach few experts
 TOKENS = {"generate": 16, "read": 300}
-ROUNDS = {"generate": 5, "read": 2}  # of which the median is shown
+ROUNDS = {"generate": 3, "read": 1}  # of which the median is shown
 PROMPT_TOKENS = 4  # before generating
 SETTLE_SECONDS = 0.05  # for the last contender's idle threads to stop spinning
 

@@ -1,43 +1,43 @@
 """Sharing this machine's cores with a server.
 
 After each parallel operation, torch's OpenMP threads spin for milliseconds, on cores that a local server needs next.
-GOMP_SPINCOUNT would stop that, but it is read as torch is imported. GNU's runtime also cuts the spinning to
-microseconds while it has more threads than cores, so a team of sleeping threads is kept while a model calls the server.
+GOMP_SPINCOUNT would stop that, but it is read as torch is imported, and spinning does speed up the model's own work.
+So the threads are put to sleep for just as long as a call to such a server lasts.
 """
 
 import ctypes
 import ipaddress
 import os
-import threading
-import time
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
 from gatedffn.client import Client, Info
 
-LINGER_SECONDS = 0.25  # after the last call; other torch code in this process then spins as usual
+T = TypeVar("T")
+
+RUNTIME = ctypes.CDLL(torch._C.__file__)  # a library's handle also finds the symbols of those that it links
+PROCESS = os.getpid()  # OpenMP's threads do not survive a fork
+Lock = ctypes.c_int64 * 32  # room for a pthread_rwlock_t
 
 
-class SleepingTeam:
-    def __init__(self) -> None:
-        self._until = 0.0
-        self._owner = threading.Thread()
-
-    def keep(self) -> None:
-        self._until = time.monotonic() + LINGER_SECONDS
-        if not self._owner.is_alive():
-            self._owner = owner = threading.Thread(target=self._sleep, name="gatedffn-sleeping-team", daemon=True)
-            owner.start()
-
-    def _sleep(self) -> None:
-        """A thread's team lives until that thread ends."""
-        openmp = ctypes.CDLL(torch._C.__file__)  # a library's handle also finds the symbols of those that it links
-        openmp.GOMP_parallel(openmp.omp_get_thread_num, None, (os.cpu_count() or 1) + 1, 0)
-        while (seconds := self._until - time.monotonic()) > 0:
-            time.sleep(seconds)
-
-
-TEAM = SleepingTeam()  # one for the process, as the runtime is
+def with_helpers_asleep(call: Callable[[], T]) -> T:
+    """Makes the call inside a parallel region, whose other threads wait for a lock that this thread holds."""
+    if os.getpid() != PROCESS:
+        return call()
+    lock, level = Lock(), RUNTIME.omp_get_level()
+    RUNTIME.pthread_rwlock_init(lock, None)
+    RUNTIME.pthread_rwlock_wrlock(lock)
+    try:
+        RUNTIME.GOMP_parallel_start(RUNTIME.pthread_rwlock_rdlock, lock, torch.get_num_threads())
+        return call()
+    finally:
+        try:
+            RUNTIME.pthread_rwlock_unlock(lock)
+        finally:  # Ctrl-C may have come after any of these steps
+            if RUNTIME.omp_get_level() > level:
+                RUNTIME.GOMP_parallel_end()
 
 
 def shares_cores(client: Client, module: Info) -> bool:

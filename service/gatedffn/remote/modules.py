@@ -1,6 +1,7 @@
 """The torch modules that stand in for a model's FFNs."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from gatedffn.codecs import Array, cast
 from gatedffn.errors import OffloadError
-from gatedffn.remote import cores
+from gatedffn.remote.cores import with_helpers_asleep
 from gatedffn.remote.placement import Share
 from gatedffn_kernels.arrays import to_array, to_tensor
 from gatedffn_kernels.inference import forward_only
@@ -31,11 +32,10 @@ class Remote(nn.Module):
             return self._call_uncompiled(compute, x, *others)  # type: ignore[no-any-return]
         if is_watched():
             raise OffloadError(f"{self.module} runs on a server, so it cannot be traced, exported or transformed")
-        if self._shares_cores:
-            cores.TEAM.keep()
 
         def run(x: Tensor) -> Tensor:
-            return to_tensor(compute(to_array(x), *map(to_array, others))).to(x)
+            call = partial(compute, to_array(x), *map(to_array, others))
+            return to_tensor(with_helpers_asleep(call) if self._shares_cores and x.is_cpu else call()).to(x)
 
         if torch.is_grad_enabled():
             return forward_only(run, x, f"{self.module}, an offloaded FFN,", *others)

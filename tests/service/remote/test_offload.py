@@ -17,7 +17,6 @@ from support.checkpoints import edit_config, load_model, tiny_model, write_check
 from support.maths import assert_rows_close, random_rows
 from support.mock import mocking
 from support.offloading import REFUSED, REPLACEABLE, TOKENS, offloaded, output
-from support.server import wait_until
 
 DIFFERS = "their weights or activations differ"
 
@@ -39,16 +38,6 @@ def test_a_model_finds_its_own_ffns_among_those_of_others_and_makes_one_request_
     requests = server.metric("requests_total", route="/ffn")
     assert_rows_close(output(model), before.double(), 1e-4)
     assert server.metric("requests_total", route="/ffn") - requests == len(names)
-
-
-def test_threads_sleep_beside_a_local_server_only_while_the_model_calls_it(client, folders):
-    def sleeping():
-        return any(thread.name == "gatedffn-sleeping-team" for thread in threading.enumerate())
-
-    model, seen = offload(load_model(folders / "llama"), client), []
-    model.model.layers[0].mlp.register_forward_hook(lambda *_: seen.append(sleeping()))
-    wait_until(lambda: output(model) is not None and seen[-1])
-    wait_until(lambda: not sleeping())
 
 
 def test_the_local_weights_are_freed(client, folders):
