@@ -14,7 +14,7 @@ from gatedffn_kernels.arrays import FLOATS, dtype_name
 from gatedffn_kernels.backends import BackendChoice
 from gatedffn_kernels.errors import InputError
 from gatedffn_kernels.operators import define, is_watched
-from gatedffn_kernels.parameters import bind
+from gatedffn_kernels.parameters import NO_PARAMETER, bind
 from gatedffn_kernels.spec import ClampMode, Clamps
 
 Value = Tensor | float | None
@@ -61,11 +61,10 @@ def gradients(
         found = _GRADIENTS(x, up, grad, name, _tensor(alpha), _tensor(beta), limit, clamp, up_offset, backend)
     else:
         found = _Call(x, up, grad, name, alpha, beta, limit, clamp, up_offset, backend).gradients()
-    names = ["dx"] if up is None else ["dgate", "dup"]
-    if len(found) > len(names):
-        parameter = find_variant(name)[0].parameter
-        names.append(f"d{parameter and parameter.name}")
-    return dict(zip(names, found, strict=True))
+    named = {"dx": found[0]} if up is None else {"dgate": found[0], "dup": found[1]}
+    if len(found) > len(named) and (parameter := find_variant(name)[0].parameter):
+        named[f"d{parameter.name}"] = found[-1]
+    return named
 
 
 def parameter_gradient(
@@ -100,6 +99,8 @@ def check(
             raise InputError(f"{field} has shape {list(other.shape)}, but {first} has {list(x.shape)}")
         if other is not None and other.device != x.device:
             raise InputError(f"{field} is on {other.device}, but {first} is on {x.device}")
+    if activation.parameter is None and alpha is None and beta is None:
+        return activation, NO_PARAMETER
     return activation, bind(activation, x.shape[-1] if x.ndim else 1, alpha, beta)
 
 
