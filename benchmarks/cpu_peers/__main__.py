@@ -38,6 +38,7 @@ def main() -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # kt-kernel prints from C++
 
     from benchmarks.cpu_peers.comparison import FORMATS, compare
+    from benchmarks.cpu_peers.llama_cpp import PACKAGE
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--layers", nargs="+", type=Layer.parse, metavar="D_MODELxD_FF[xEXPERTS/TOP_K]")
@@ -46,7 +47,7 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", default=PEERS, help=f"the starts of names among {', '.join(PEERS)}")
     with redirect_stdout(tables), torch.inference_mode():
         options = parser.parse_args()
-        print(LEGEND.format(threads=torch.get_num_threads()), flush=True)
+        print(LEGEND.format(threads=torch.get_num_threads()), f"llama.cpp is built from `{PACKAGE}`.", flush=True)
         for layer in options.layers or map(Layer.parse, LAYERS):
             for text in compare(layer, options.formats, options.rows, options.peers):
                 print(f"\n{text}", flush=True)
