@@ -1,4 +1,4 @@
-// Sends random rows to one module, and fails unless every answer is a y of the right size.
+// Sends random rows to one module, and fails unless every response is a y of the right size.
 //
 //   k6 run --no-usage-report -e URL=http://127.0.0.1:8000 --vus 64 --duration 30s deploy/load/k6.js
 //
@@ -51,22 +51,23 @@ export function setup() {
   if (!URL) exec.test.abort("give the server's address: -e URL=http://127.0.0.1:8000");
   if (!encoding) exec.test.abort(`ENCODING is ${ENCODING}, but must be binary or json`);
   const base = URL.replace(/\/$/, "");
-  const answer = http.get(`${base}/modules${MODULE ? `/${encodeURIComponent(MODULE)}` : ""}`, { headers: key });
-  if (answer.status !== 200) exec.test.abort(answer.body || answer.error);
-  const target = MODULE ? answer.json() : answer.json().modules[0];
+  const response = http.get(`${base}/modules${MODULE ? `/${encodeURIComponent(MODULE)}` : ""}`, { headers: key });
+  if (response.status !== 200) exec.test.abort(response.body || response.error);
+  const target = MODULE ? response.json() : response.json().modules[0];
   if (!target) exec.test.abort("the server has no modules");
-  return { ...target, url: `${base}/ffn?module=${encodeURIComponent(target.name)}` };
+  const name = target.experts ? `${target.name}.${target.expert_ids[0]}` : target.name; // one expert takes plain rows
+  return { ...target, url: `${base}/ffn?module=${encodeURIComponent(name)}` };
 }
 
 const bodies = [];
 
 export default function ({ url, d_model, d_out }) {
   const body = (bodies[exec.vu.iterationInScenario % BODIES] ??= encoding.encode(d_model));
-  const answer = http.post(url, body, {
+  const response = http.post(url, body, {
     headers: { ...key, "Content-Type": encoding.type },
     responseType: encoding.responseType,
   });
-  check(answer, {
-    "y has the right size": () => answer.status === 200 && encoding.count(answer.body) === rows * d_out,
+  check(response, {
+    "y has the right size": () => response.status === 200 && encoding.count(response.body) === rows * d_out,
   });
 }

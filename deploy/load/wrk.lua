@@ -44,7 +44,7 @@ function init(args)
   wrk.headers["Content-Type"], wrk.body = encode(width, rows)
 end
 
--- wrk counts refusals in its rate, and would exit with 0 if there were nothing else.
+-- wrk counts errors in its rate, and would exit with 0 if there were nothing else.
 function done(summary)
   local errors = summary.errors
   local failed = errors.status + errors.connect + errors.read + errors.write + errors.timeout

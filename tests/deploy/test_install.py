@@ -24,7 +24,8 @@ def git_url(_):
 
 
 @pytest.mark.parametrize("package", [built_wheel, git_url])
-def test_an_installed_package_serves_with_all_its_files(package, tmp_path):
+def test_an_installed_package_serves_with_all_its_files(package, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     home = tmp_path / "venv"
     venv.create(home, symlinks=True)
     run_tool("pip", "--python", home / "bin/python", "install", "--no-deps", package(tmp_path))

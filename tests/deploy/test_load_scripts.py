@@ -1,5 +1,6 @@
 import pytest
 
+from support.server import serving
 from support.tools import run_tool
 
 ROWS = 3
@@ -26,6 +27,12 @@ def test_k6_finds_the_shape_and_sends_rows(server, variables):
     requests, rows = served(server)
     k6(server, ROWS=str(ROWS), **variables)
     assert served(server) == (requests + 40, rows + 40 * ROWS)
+
+
+def test_k6_calls_one_expert_of_a_mixture():
+    with serving("random:swiglu:8x16x4") as server:
+        k6(server)
+        assert served(server) == (40, 40)
 
 
 @pytest.mark.parametrize(

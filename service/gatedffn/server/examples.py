@@ -59,5 +59,5 @@ def _bodies(served: list[tuple[str, Spec]], posted_first: bool) -> dict[str, dic
 def _tensors(spec: Spec) -> dict[str, list[Any]]:
     """One row, last because it is long."""
     ids = spec.expert_ids[: spec.top_k or 2]
-    routes = {"expert_ids": list(ids), "expert_weights": [1 / len(ids)] * len(ids)} if ids else {}
-    return {**routes, "x": [1 + column % 4 for column in range(spec.d_model)]}
+    x = [1 + column % 4 for column in range(spec.d_model)]
+    return {"expert_ids": list(ids), "expert_weights": [1 / len(ids)] * len(ids), "x": x} if ids else {"x": x}
