@@ -17,7 +17,7 @@ REGISTERS = 65536  # of a multiprocessor
 
 
 class Epilogue(NamedTuple):
-    """As it stands, a down projection's."""
+    """With the defaults, it is a down projection's."""
 
     parameter: Tensor | None = None
     activation: Any = None
@@ -26,9 +26,8 @@ class Epilogue(NamedTuple):
     @classmethod
     def of(cls, spec: Spec, parameter: Tensor) -> "Epilogue":
         """An up projection's."""
-        return cls(
-            parameter, jitted(find_variant(spec.activation)[0].value), spec.clamps.bounds if spec.gated else None
-        )
+        activation = jitted(find_variant(spec.activation)[0].value)
+        return cls(parameter, activation, spec.clamps.bounds if spec.gated else None)
 
 
 class Projector:
@@ -44,15 +43,14 @@ class Projector:
         )
         # Without the fields that only choose a tile, two configs of one shape share their compiled code.
         shape = tile._replace(arch=self.arch, projection="", min_programs=0, occupancy=0, cublas=0)
+        registers = REGISTERS // (32 * tile.warps * tile.occupancy)
         self._variant = launch.Variant(
             kernel,
             *(epilogue.activation, epilogue.clamps, packed.format, shape, *constants),
             launch_pdl=self.arch >= 90,  # it may start before the kernel ahead of it has ended
             num_warps=tile.warps,
             num_stages=tile.stages,
-            maxnreg=min(
-                255, REGISTERS // (32 * tile.warps * tile.occupancy) // 8 * 8
-            ),  # or ptxas picks one, and spills
+            maxnreg=min(255, registers // 8 * 8),  # left alone, ptxas spills to fit in more programs
         )
 
     def __call__(self, grid: tuple[int, int], *arguments: object, warmup: bool) -> None:

@@ -15,10 +15,10 @@ from gatedffn_kernels.gpu.tiles import read_table
 
 # The most that one block may use, from the CUDA programming guide.
 SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99}
-ARCHS = sorted({tile.arch for tile in read_table()} | {80, 89, 90, 100, 120})  # 120 has the tiles of an unknown GPU
+ARCHS = sorted({tile.arch for tile in read_table()})
 MATRIX_INSTRUCTION = {90: "wgmma.mma_async", 100: "tcgen05.mma"}
 TENSOR_MEMORY_COLUMNS = 512
-REPORTS = [(90, "compilations"), (90, "variants"), (100, "variants"), *((arch, "tiles") for arch in ARCHS)]
+REPORTS = [(90, "compilations"), (90, "variants"), *((arch, "tiles") for arch in ARCHS)]
 
 
 def compile_offline(arch, report):
@@ -58,9 +58,14 @@ def test_every_tile_fits_without_spills_on_tensor_cores_with_asynchronous_loads(
     assert_fit(reports[arch, "tiles"].result(), arch)
 
 
-@pytest.mark.parametrize("arch", [90, 100])  # whose largest tiles leave the fewest registers
-def test_so_does_every_activation_and_pair_of_dtypes(arch, reports):
-    assert_fit(reports[arch, "variants"].result(), arch)
+def test_so_does_every_activation_format_and_dtype(reports):
+    assert_fit(reports[90, "variants"].result(), 90)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("arch", "report"), [(100, "variants"), (120, "tiles")])  # 120 has an unknown GPU's tiles
+def test_blackwell_fits_too(arch, report):
+    assert_fit(compile_offline(arch, report), arch)
 
 
 def test_no_product_that_reads_registers_runs_on_into_the_next_step(reports):
