@@ -123,7 +123,7 @@ class AsyncSocket:
             self.close()
 
 
-class Call(Generic[T]):
+class Rpc(Generic[T]):
     """A message whose reply is a T."""
 
 
@@ -153,7 +153,7 @@ class Channel:
         """Takes over the descriptors, and asks for no reply."""
         self._socket.send(pickle.dumps((0, message)), descriptors)
 
-    def call(self, message: Call[T]) -> asyncio.Future[T]:
+    def call(self, message: Rpc[T]) -> asyncio.Future[T]:
         """Sends at once. The future gives the reply, or raises what the other side raised."""
         reply: asyncio.Future[T] = asyncio.Future()
         self._waiting[number := next(self._numbers)] = reply

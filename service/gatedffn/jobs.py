@@ -13,6 +13,7 @@ from gatedffn_kernels.spec import Spec
 
 SLOT: DType = np.dtype(np.int32)  # an index among the experts that a mixture holds, or −1
 MAX_TOP_K = 256
+USUAL_TOP_K = 8  # for a mixture whose source does not say
 
 Columns = list[tuple[DType, int]]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gatedffn import logs
-from gatedffn.ipc import Call
+from gatedffn.ipc import Rpc
 from gatedffn.settings import Settings
 from gatedffn_kernels.spec import Spec
 
@@ -93,7 +93,7 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Link:
+class JobSocket:
     """Comes with one end of a socket for jobs. An engine has the other end if this is a worker, and the reverse."""
 
 
@@ -106,7 +106,7 @@ class Connection:
 
 
 @dataclass(frozen=True)
-class Update(Call[None]):
+class Update(Rpc[None]):
     """The reply says that the worker now serves this, and that its jobs for older modules have reached the engines."""
 
     status: Status
@@ -114,8 +114,8 @@ class Update(Call[None]):
 
 
 @dataclass(frozen=True)
-class Drain(Call[None]):
-    """The reply says that the worker has no open request left."""
+class Drain(Rpc[None]):
+    """Take no new work. The reply says that the worker has no open request left."""
 
 
 # From the supervisor to an engine
@@ -127,8 +127,10 @@ class Opened(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Open(Call[Opened]):
-    """Take the device that has the engine's index."""
+class Open(Rpc[Opened]):
+    """Take the device that has the engine's index. The first engine finds the list, which takes a CUDA context."""
+
+    found: Opened | None = None
 
 
 class Found(NamedTuple):
@@ -138,17 +140,17 @@ class Found(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Find(Call[tuple[list[Found], int]]):
+class Find(Rpc[tuple[list[Found], int]]):
     """List the modules of the command line's sources, and give the device's free memory."""
 
 
 @dataclass(frozen=True)
-class WarmUp(Call[str]):
+class WarmUp(Rpc[str]):
     """Compile what activations and posted weights need, and give the back end."""
 
 
 @dataclass(frozen=True)
-class Load(Call[ModuleSpec]):
+class Load(Rpc[ModuleSpec]):
     id: int
     name: str
     path: Path | None = None  # a module file; None for a module that `Find` listed
@@ -168,7 +170,7 @@ class DeviceFailed:
 
 
 @dataclass(frozen=True)
-class Put(Call[tuple[ModuleSpec, bool]]):
+class Put(Rpc[tuple[ModuleSpec, bool]]):
     """Make this draft the store's file for `name`. The reply has the module, and whether the name is new."""
 
     name: str
@@ -177,12 +179,12 @@ class Put(Call[tuple[ModuleSpec, bool]]):
 
 
 @dataclass(frozen=True)
-class Delete(Call[None]):
+class Delete(Rpc[None]):
     name: str
 
 
 @dataclass(frozen=True)
-class CheckName(Call[None]):
+class CheckName(Rpc[None]):
     """Raises unless the store may change this name."""
 
     name: str

@@ -32,6 +32,15 @@ def test_a_test_client_starts_and_stops_the_engine(module_files, blocks, monkeyp
     assert not is_running(engine)
 
 
+def test_no_root_path_gets_a_request_past_the_key(monkeypatch):
+    monkeypatch.setenv("GATEDFFN_API_KEY", "sesame")
+    app = gatedffn.create_app("random:swiglu:4x8")
+    with TestClient(app) as client:
+        for app.root_path in ("/", "/mod", "/ff", "/api"):
+            for method, path in (("GET", "/modules"), ("DELETE", "/modules/a"), ("POST", "/ffn"), ("GET", "/v2")):
+                assert client.request(method, path).status_code == 401
+
+
 def test_a_mistake_in_the_arguments_or_the_sources_is_raised():
     with pytest.raises(SetupError, match="not a size"):
         gatedffn.create_app("--max-body=lots")

@@ -18,7 +18,7 @@ FLOATS = {dtype.name: dtype for dtype in (FLOAT32, BFLOAT16, FLOAT16, FLOAT64)}
 FLOAT_NAMES = {dtype: name for name, dtype in FLOATS.items()}  # dtype.name is rebuilt on each call
 
 MAX_AXES = 16
-SHORT_BYTES = 32 << 10  # copying this much is quicker than avoiding the copy
+SHORT_BYTES = 32 << 10  # so little that copying or decoding it is quicker than avoiding that
 
 
 def cast(array: Array, dtype: DType) -> Array:

@@ -57,10 +57,10 @@ class Engine:
 
     def _handle(self, message: object, *descriptors: int) -> Any:
         match message:
-            case messages.Link():
+            case messages.JobSocket():
                 return self._dispatcher.connect(*descriptors)
-            case messages.Open():
-                return self._on_loader(self._open)
+            case messages.Open(found):
+                return self._on_loader(self._open, found)
             case messages.Find():
                 return self._on_loader(self._find)
             case messages.WarmUp():
@@ -81,9 +81,9 @@ class Engine:
 
         return self._loop.run_in_executor(self._loader, run)
 
-    def _open(self) -> Opened:
+    def _open(self, found: Opened | None) -> Opened:
         settings = self._settings
-        names, warning = find_devices(settings.device, settings.backend)
+        names, warning = found or find_devices(settings.device, settings.backend)
         shared_cores = max(1, machine.cpu_count() // len(names)) if len(names) > 1 else None
         self._device = Device(
             names[self._index],
@@ -114,30 +114,34 @@ class Engine:
         return self._device.backend
 
     def _load(self, load: messages.Load) -> ModuleSpec:
+        if load.id in self._unwanted:
+            raise UnavailableError("the load was cancelled")
         device = self._device
         try:
-            if load.id in self._unwanted:
-                raise UnavailableError("the load was cancelled")
             if load.path:
                 device.check_room(lazy := read_module_file(load.path, load.name, self._settings.activation))
             else:
                 lazy = self._sources.pop(load.name)
-            fingerprint = digest(weights := lazy.load())
+            with device.loading(load.name):
+                weights = lazy.load()
+                weights_digest = digest(weights)
             module = self._dispatcher.modules[load.id] = device.load(load.name, weights)
             del weights
         finally:
             device.tidy()
             self._sample()
-        facts = (
-            module.spec,
-            module.nbytes,
-            str(device.torch),
-            module.backend,
-            fingerprint,
-            lazy.revision,
-            module.fallback,
+        return ModuleSpec(
+            id=load.id,
+            engine=self._index,
+            name=load.name,
+            spec=module.spec,
+            nbytes=module.nbytes,
+            device=str(device.torch),
+            backend=module.backend,
+            digest=weights_digest,
+            revision=lazy.revision,
+            fallback=module.fallback,
         )
-        return ModuleSpec(load.id, self._index, load.name, *facts)
 
     def _unload(self, number: int) -> None:
         """Jobs that were accepted keep their module. If its load has not ended, it is dropped after that."""

@@ -9,12 +9,12 @@ from collections.abc import Hashable
 from typing import Generic, Protocol, TypeVar
 
 
-class Work(Protocol):
+class Sliceable(Protocol):
     rows: int  # lowering it to `taken` drops the rows that still wait
     taken: int
 
 
-W = TypeVar("W", bound=Work)
+W = TypeVar("W", bound=Sliceable)
 Batch = list[tuple[W, int, int]]  # each piece of work, with its first row and the row after its last
 
 

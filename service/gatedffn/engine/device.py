@@ -1,7 +1,8 @@
 """One device: loading modules onto it, and knowing when it has failed."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -98,13 +99,18 @@ class Device:
 
     def load(self, name: str, weights: Weights) -> Module:
         """From weights on the host, with nothing left to compile. Safe while other modules are being served."""
-        try:
+        with self.loading(name):
             weights = self.prepare(weights)
             max_rows = self._mixture_rows if weights.experts else self.max_rows
             backend, reason = backends.choose_for(self.backend, weights, self.torch)
             if backend == "triton":
                 return self._verifier.load(name, weights, max_rows)
             return Module(weights, backend, max_rows, self._ring, self._fallback or reason)
+
+    @contextmanager
+    def loading(self, name: str) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             if is_out_of_memory(error):
                 raise UnavailableError(f"{self.torch} ran out of memory while loading {name}") from None

@@ -26,7 +26,7 @@ from gatedffn_kernels import InputError
 log = logging.getLogger(__name__)
 
 
-class Link:
+class WorkerLink:
     """To one worker. Its shared memory stays mapped for as long as a batch refers to it, even if the worker is dead."""
 
     memory: memoryview
@@ -41,7 +41,7 @@ class Work:
 
     __slots__ = ("done", "failure", "id", "link", "offsets", "rows", "run", "seconds", "taken")
 
-    def __init__(self, link: Link, number: int, run: Runner | tasks.Task, rows: int, offsets: list[int]) -> None:
+    def __init__(self, link: WorkerLink, number: int, run: Runner | tasks.Task, rows: int, offsets: list[int]) -> None:
         self.link, self.id, self.run, self.rows, self.offsets = link, number, run, rows, offsets
         self.taken = self.done = 0
         self.seconds = 0.0  # of its earlier slices
@@ -52,7 +52,7 @@ class Dispatcher:
     def __init__(self, table: metrics.Table, index: int) -> None:
         self.modules: dict[int, Module] = {}  # by id
         self._row, self._worker_loads = table.engine(index), table.of_workers(metrics.WORKER_LOAD)
-        self._links: dict[int, Link] = {}
+        self._links: dict[int, WorkerLink] = {}
         self._batcher: Batcher[Work] = Batcher()
         self._epoll = select.epoll()
         self._reading = threading.Lock()  # held by the one thread that waits for jobs
@@ -66,7 +66,7 @@ class Dispatcher:
 
     def connect(self, descriptor: int) -> None:
         with self._lock:
-            self._links[descriptor] = Link(descriptor)
+            self._links[descriptor] = WorkerLink(descriptor)
         self._epoll.register(descriptor, select.EPOLLIN)
 
     def _serve(self) -> None:
@@ -91,7 +91,7 @@ class Dispatcher:
                         self._row[metrics.STARTED_ROWS] += sum([stop - start for _, start, stop in batch])
                     return batch
 
-    def _attend(self, link: Link, mask: int) -> None:
+    def _attend(self, link: WorkerLink, mask: int) -> None:
         if mask & select.EPOLLOUT and link.socket.flush():
             self._epoll.modify(link.descriptor, select.EPOLLIN)
         try:
@@ -112,7 +112,7 @@ class Dispatcher:
                 except Exception as error:
                     self._send(link, Result([job.id], 0, 0, *_describe(error)))
 
-    def _accept(self, link: Link, job: RowsJob | TensorsJob | Cancel) -> None:
+    def _accept(self, link: WorkerLink, job: RowsJob | TensorsJob | Cancel) -> None:
         if type(job) is RowsJob:
             runner = self.modules[job.module].runner(job.signature)
             link.open[job.id] = work = Work(link, job.id, runner, job.rows, job.offsets)
@@ -124,7 +124,7 @@ class Dispatcher:
         else:
             self._cancel(link, job.id)
 
-    def _cancel(self, link: Link, number: int) -> None:
+    def _cancel(self, link: WorkerLink, number: int) -> None:
         """If a slice of the job is running, its result waits for that."""
         if work := link.open.get(number):
             work.rows = work.taken
@@ -164,7 +164,7 @@ class Dispatcher:
         if is_resident := isinstance(batch[0][0].run, Runner):
             metrics.BATCH_ROWS.observe(row, rows)
             metrics.BATCH_REQUESTS.observe(row, len(batch))
-        whole: dict[Link, list[int]] = {}  # the jobs that this batch began and ended, which share a result
+        whole: dict[WorkerLink, list[int]] = {}  # the jobs that this batch began and ended, which share a result
         for work, start, stop in batch:
             if is_resident and stop - start == work.rows and not failure:
                 whole.setdefault(work.link, []).append(work.id)
@@ -186,7 +186,7 @@ class Dispatcher:
         if isinstance(work.run, Runner):
             self._row[metrics.STARTED_ROWS] -= work.taken
 
-    def _send(self, link: Link, result: Result) -> None:
+    def _send(self, link: WorkerLink, result: Result) -> None:
         """Never waits, so a worker that has stopped reading holds up no other."""
         if not link.socket.send(jobs.encode(result)):
             self._epoll.modify(link.descriptor, select.EPOLLIN | select.EPOLLOUT)

@@ -8,12 +8,10 @@ from torch import Tensor
 from gatedffn.codecs import Array
 from gatedffn.engine.cuda import Ring, StagedRunner
 from gatedffn.engine.runner import DirectRunner, Runner
-from gatedffn.jobs import Signature
+from gatedffn.jobs import USUAL_TOP_K, Signature
 from gatedffn_kernels import Weights, backends
 from gatedffn_kernels.arrays import to_array, to_tensor
 from gatedffn_kernels.backends import BackendName
-
-USUAL_TOP_K = 8  # for a mixture whose source does not say
 
 
 class Module:
@@ -40,7 +38,9 @@ class Module:
 
     def _new_runner(self, signature: Signature) -> Runner:
         kernel = self.kernel if signature.expert is None else self.kernel.expert(signature.expert)
-        device, arguments = self._device, (self.spec, signature, self._max_rows)
+        usual_k = self.spec.top_k or USUAL_TOP_K  # with more experts for each row, a batch takes fewer rows
+        max_rows = max(1, self._max_rows * usual_k // max(usual_k, signature.top_k))
+        device, arguments = self._device, (self.spec, signature, max_rows)
         if self.backend == "cpu":
             return DirectRunner(*arguments, _bind(kernel.run, signature))
         call: Callable[..., Sequence[Tensor]] = _bind(kernel, signature)

@@ -72,7 +72,7 @@ def _posted_ffn(variant: str, inputs: Tensors, outputs: Tensors, options: dict[s
 
 
 def _elementwise(name: str, inputs: Tensors, outputs: Tensors, options: dict[str, Any], device: Device) -> Task:
-    _, parameter = elementwise.check(name, **inputs, **{each: options.get(each) for each in PARAMETERS})
+    _, parameter = elementwise.check(name, inputs["x"], *map(inputs.get, ("up", "grad")), *map(options.get, PARAMETERS))
     channels, is_cut = parameter.numel(), inputs["x"].numel() > STEP_ELEMENTS
     rows = max(1, STEP_ELEMENTS // max(1, channels))
     learned = next((outputs.pop(f"d{each}") for each in PARAMETERS if is_cut and f"d{each}" in outputs), None)
@@ -82,7 +82,7 @@ def _elementwise(name: str, inputs: Tensors, outputs: Tensors, options: dict[str
         def cut(tensor: Tensor) -> Tensor:
             return tensor.view(-1, channels)[start : start + rows] if is_cut else tensor
 
-        operands = {key: cut(each).to(device.torch) for key, each in inputs.items()}
+        operands: dict[str, Any] = {key: cut(each).to(device.torch) for key, each in inputs.items()}
         results = {"y": activate(name, operands["x"], operands.get("up"), backend=device.backend, **options)}
         if len(outputs) > 1:
             results |= gradients(name, **operands, backend=device.backend, **options)

@@ -5,11 +5,17 @@ import ipaddress
 from functools import lru_cache
 from urllib.parse import urlsplit
 
-from gatedffn.errors import ForbiddenError, UnauthorizedError, quote
+from gatedffn.errors import ForbiddenError, UnauthorizedError, UnavailableError, quote
 from gatedffn.server.exchange import Exchange
 from gatedffn.settings import is_loopback
 
 WAY_OUT = "to allow that, start the server with GATEDFFN_API_KEY, or with --allow-anonymous"
+
+
+def admit(exchange: Exchange) -> None:
+    check_access(exchange)
+    if reason := exchange.worker.not_ready_reason:
+        raise UnavailableError(reason)
 
 
 def check_access(exchange: Exchange) -> None:

@@ -8,6 +8,7 @@ import re
 import secrets
 from time import monotonic
 
+from starlette._utils import get_route_path
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -26,7 +27,7 @@ from gatedffn.errors import (
     error_for,
     quote,
 )
-from gatedffn.server.access import check_access
+from gatedffn.server.access import admit
 from gatedffn.server.exchange import JSON_HEADER, Exchange
 from gatedffn.server.routing import RouteTable
 from gatedffn_kernels.errors import InputError, UnknownNameError
@@ -54,24 +55,22 @@ class Admission:
             return await self._app(scope, receive, send)
         if (worker := scope["app"].worker) is None:
             return await JSONResponse(NOT_STARTED, UnavailableError.status)(scope, receive, send)
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        path = get_route_path(scope)
         if path.endswith("/") and path != "/" and not (scope.get("raw_path") or b"").lower().endswith(b"%2f"):
             path, scope["path"] = path[:-1], scope["path"][:-1]
-        label, is_guarded, endpoint, parameters = self._routes.find(scope["method"], path)
+        label, endpoint, parameters = self._routes.find(scope["method"], path)
         exchange = Exchange(worker, scope, receive, send)
         given_id = exchange.headers.get(b"x-request-id")
         exchange.request_id = given_id if given_id and REQUEST_ID.fullmatch(given_id) else next(self._ids)
         worker.open.add(exchange)
         try:
-            if is_guarded:
-                check_access(exchange)
-                worker.check_ready()
             if timeout := exchange.headers.get(b"x-timeout-ms"):
                 exchange.set_deadline(_milliseconds(timeout))
             if endpoint:
+                admit(exchange)
                 await exchange.respond(*await endpoint(exchange, *parameters))
             else:
-                await self._app(scope | {"gatedffn.exchange": exchange}, receive, exchange.send)
+                await self._app({**scope, "gatedffn.exchange": exchange}, receive, exchange.send)
         except asyncio.CancelledError:
             if not exchange.abandoned or exchange.task.uncancel():  # the ASGI server has cancelled it
                 raise

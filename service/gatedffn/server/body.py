@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
-from gatedffn.codecs import text
+from gatedffn.codecs import SHORT_BYTES, text
 from gatedffn.errors import TooLargeError, UndecodableError, quote
 from gatedffn.server.exchange import LONG_WORK_BYTES, Exchange
 from gatedffn.settings import format_size
@@ -16,12 +16,13 @@ T = TypeVar("T")
 BINARY_GROWTH = 2  # the tensors, and a response as large
 JSON_GROWTH = 4  # the tensors, and a response as it is written
 MOST_PERIODS = 64  # of --stall-seconds for a whole body, so that a trickle cannot keep its charge for hours
-SHORT_BYTES = 32 << 10  # quick to decode, whatever it holds, and gone before any other request runs
+ALIGNMENT = 8
 LEAST_INFLATE_BYTES, MOST_INFLATE_BYTES = 32 << 10, 16 << 20
 
 
-async def read(exchange: Exchange, is_binary: bool) -> Any:
+async def read(exchange: Exchange, is_binary: bool, aligned_at: int = 0) -> Any:
     """Bytes; but a long binary body is a view of shared memory, where an engine reads its tensors with no further copy.
+    They must be aligned for that, so the byte at `aligned_at` is.
 
     Headers alone hold nothing, and only bytes that have really come may use the budget's reserve.
     """
@@ -30,7 +31,7 @@ async def read(exchange: Exchange, is_binary: bool) -> Any:
         limit, flag, growth = worker.settings.max_body, "--max-body", BINARY_GROWTH
     else:
         limit, flag, growth = worker.settings.max_json_body, "--max-json-body", JSON_GROWTH
-    declared = int(headers.get(b"content-length", 0))
+    declared = _declared_length(headers)
     reserved = growth * declared if growth * declared > worker.budget.small else 0
     if reserved or declared > limit:
         check_length(declared, limit, flag)
@@ -48,7 +49,8 @@ async def read(exchange: Exchange, is_binary: bool) -> Any:
             exchange.hold(max(reserved, growth * length))
             # Shared memory has room for a few times the budget, so a block may be taken before it is fully charged.
             if shared is None and is_binary and 0 < declared <= exchange.held * 2 and encoding == b"identity":
-                shared = worker.arena.memory[(offset := exchange.allocate(declared)) : offset + declared]
+                offset = exchange.allocate(declared + -aligned_at % ALIGNMENT) + -aligned_at % ALIGNMENT
+                shared = worker.arena.memory[offset : offset + declared]
         if shared is not None:
             _move(chunks, shared[:length])
     if shared is not None:
@@ -70,7 +72,7 @@ def _move(chunks: deque[bytes], body: memoryview) -> None:
 async def stream(exchange: Exchange) -> AsyncIterator[bytes]:
     """A module file, which is not held in memory."""
     limit, flag = exchange.worker.settings.max_upload, "--max-upload"
-    check_length(int(exchange.headers.get(b"content-length", 0)), limit, flag)
+    check_length(_declared_length(exchange.headers), limit, flag)
     if exchange.headers.get(b"content-encoding", b"identity").lower() != b"identity":
         raise UndecodableError("the body has a Content-Encoding, but a module file must come uncompressed")
     length, more = 0, True
@@ -97,6 +99,10 @@ async def decode_json(exchange: Exchange, document: bytes, decode: Callable[...,
 def check_length(length: int, limit: int, flag: str) -> None:
     if length > limit:
         raise TooLargeError(f"the body has at least {length} bytes, but {flag} is {limit} ({format_size(limit)})")
+
+
+def _declared_length(headers: dict[bytes, bytes]) -> int:
+    return int(headers.get(b"content-length", b"").lstrip(b"0") or 0)  # int() takes only so many digits
 
 
 async def _inflate(

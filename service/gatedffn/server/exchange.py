@@ -12,7 +12,7 @@ from gatedffn import metrics
 from gatedffn.codecs import SHORT_BYTES, Array, Buffer, text, to_bytes
 from gatedffn.errors import APIError, DeadlineError, HungUpError, error_for
 from gatedffn.jobs import Cancel, RowsJob, TensorsJob
-from gatedffn.server.link import Link
+from gatedffn.server.link import EngineLink
 from gatedffn.server.worker import Worker
 
 T = TypeVar("T")
@@ -35,6 +35,7 @@ class Exchange:
     status = 0  # of the response, once that has begun
     request_id = b""
     held = 0
+    converted_bytes = 0  # of the body's tensors that were copied to another dtype, and still take memory
     deadline = math.inf
     stalls_at = math.inf  # finite while it waits for the body
     queue_seconds = compute_seconds = 0.0
@@ -103,7 +104,7 @@ class Exchange:
             self.stalls_at = math.inf
         return chunk, more
 
-    async def compute(self, link: Link, job: RowsJob | TensorsJob, rows: int = 0) -> None:
+    async def compute(self, link: EngineLink, job: RowsJob | TensorsJob, rows: int = 0) -> None:
         """Returns once the engine has written the job's outputs."""
         row, submitted = self.worker.row, monotonic()
         row[metrics.PENDING_ROWS] += rows

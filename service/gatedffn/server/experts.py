@@ -6,7 +6,7 @@ import numpy as np
 
 from gatedffn.codecs import FLOAT32, FLOAT64, Array, cast
 from gatedffn.errors import InvalidError
-from gatedffn.jobs import MAX_TOP_K, SLOT
+from gatedffn.jobs import MAX_TOP_K, SLOT, USUAL_TOP_K
 from gatedffn.messages import ModuleSpec
 from gatedffn.server.exchange import Exchange
 from gatedffn_kernels.spec import NOT_HELD, SKIPPED
@@ -35,7 +35,7 @@ def read_routing(
     ids, weights = routing["expert_ids"], routing["expert_weights"]
     _check_shapes(ids.shape, weights.shape, leading)
     top_k = ids.shape[-1]
-    padded = max(top_k, spec.top_k or 1)  # so that it shares batches and CUDA graphs with the usual request
+    padded = max(top_k, spec.top_k or USUAL_TOP_K)  # so that it shares batches and CUDA graphs with the usual request
     rows = ids.size // top_k if top_k else int(np.prod(leading))
     exchange.hold(exchange.held + CHECKING_BYTES * rows * padded)
 
@@ -46,11 +46,9 @@ def read_routing(
                 f"{_first('expert_weights', routing['expert_weights'], faulty)}, but must be finite in float32"
             )
         weights = np.where(slots == SKIPPED, 0, weights)
-    slots, weights = slots.reshape(rows, top_k), weights.reshape(rows, top_k)
-    if padded > top_k:
-        padding = ((0, 0), (0, padded - top_k))
-        return np.pad(slots, padding, constant_values=SKIPPED), np.pad(weights, padding)
-    return slots, weights
+    all_slots, all_weights = np.full((rows, padded), SKIPPED, SLOT), np.zeros((rows, padded), FLOAT32)
+    all_slots[:, :top_k], all_weights[:, :top_k] = slots.reshape(rows, top_k), weights.reshape(rows, top_k)
+    return all_slots, all_weights
 
 
 def _check_shapes(ids: tuple[int, ...], weights: tuple[int, ...], leading: tuple[int, ...]) -> None:

@@ -13,7 +13,7 @@ from gatedffn.jobs import Cancel, Result, RowsJob, TensorsJob
 URGENT_ROWS = 32  # enough for the engine to start on while the worker decodes the next request
 
 
-class Link:
+class EngineLink:
     """The small jobs of one turn of the event loop go in one message."""
 
     def __init__(self, descriptor: int, arena_descriptor: int) -> None:

@@ -36,7 +36,7 @@ async def compute_rows(
     signature, rows, charge, outputs = _plan(
         module, x.shape, dtype, top_k, hidden, is_binary, worker.settings.max_flops
     )
-    exchange.hold(charge)
+    exchange.hold(charge + exchange.converted_bytes)
     offsets, results = list(map(exchange.share, inputs)), {}
     for name, shape, nbytes in outputs:
         offsets.append(offset := exchange.allocate(nbytes))

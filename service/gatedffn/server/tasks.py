@@ -27,7 +27,7 @@ async def compute_task(
     for name, shape in outputs.items():
         binary.check_shape(name, shape)
     sizes = {name: math.prod(shape) for name, shape in outputs.items()}
-    input_bytes = sum(each.nbytes for each in inputs.values())
+    input_bytes = exchange.converted_bytes + sum(each.nbytes for each in inputs.values())
     exchange.hold(input_bytes + working_bytes + response_bytes(sum(sizes.values()), dtype, is_binary))
 
     given = {

@@ -65,6 +65,7 @@ class Call(Generic[O]):
             return text.narrow(name, array, dtype)
         if array.dtype == dtype:
             return array
+        self.exchange.converted_bytes += array.nbytes
         self.exchange.hold(self.exchange.held + array.size * dtype.itemsize)
         return cast(array, dtype)
 

@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from time import monotonic, thread_time
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -13,7 +14,7 @@ from gatedffn.ipc import Channel
 from gatedffn.server.arena import LEAST_IDLE_BYTES, Arena
 from gatedffn.server.budget import Budget
 from gatedffn.server.catalog import Catalog
-from gatedffn.server.link import Link
+from gatedffn.server.link import EngineLink
 from gatedffn.settings import Settings, read_api_key
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class Worker:
         self.table, self.row = table, table.worker(index)
         self.budget = Budget(settings.max_memory, table, index)
         self.arena = Arena(settings.max_memory)
-        self.links: list[Link] = []  # one for each engine
+        self.links: list[EngineLink] = []  # one for each engine
         self.open: set[Exchange] = set()
         self.threads = ThreadPoolExecutor(thread_name_prefix="codec")
         self.supervisor = Channel(channel, self._handle)
@@ -54,7 +55,7 @@ class Worker:
         if self.not_ready_reason:
             raise UnavailableError(self.not_ready_reason)
 
-    def least_busy_link(self) -> Link:
+    def least_busy_link(self) -> EngineLink:
         return min(self.links, key=lambda link: len(link.waiting))
 
     def close(self) -> None:
@@ -71,22 +72,26 @@ class Worker:
             case messages.Connection():
                 for descriptor in descriptors:  # none if this process is out of files
                     self._connected(descriptor)
-            case messages.Link():
-                self.links.append(Link(descriptors[0], self.arena.descriptor))
+            case messages.JobSocket():
+                self.links.append(EngineLink(descriptors[0], self.arena.descriptor))
             case messages.Update(status, changes):
                 return self._update(status, changes)
             case messages.Drain():
+                self._set_status(replace(self.status, draining=True))
                 return self._drain()
         return None
 
     def _update(self, status: messages.Status, changes: dict[str, messages.ModuleSpec | None]) -> Any:
         old = self.catalog.modules
-        self.status, self.not_ready_reason = status, status.not_ready_reason
+        self._set_status(status)
         self.arena.most_idle_bytes = max(LEAST_IDLE_BYTES, int(IDLE_SHARE * self.budget.limit / max(1, status.workers)))
         if changes:
             self.catalog = self.catalog.updated(changes)
         barriers = [self.links[old[name].engine].barrier() for name in changes if name in old]
         return _all_done(barriers)
+
+    def _set_status(self, status: messages.Status) -> None:
+        self.status, self.not_ready_reason = status, status.not_ready_reason
 
     async def _drain(self) -> None:
         ends = monotonic() + self.settings.drain_seconds

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import logging
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -22,6 +21,9 @@ from gatedffn.supervisor.store import Store
 from gatedffn.supervisor.usage import follow_usage
 
 log = logging.getLogger(__name__)
+
+LATE_SECONDS = 0.4  # past the drain's end, for a worker that is stuck
+UPDATE_SECONDS = 60  # longer than any batch, which a worker's reply may wait for
 
 
 class Cluster:
@@ -42,8 +44,8 @@ class Cluster:
     async def open(self) -> None:
         """Starts the engines. Only an engine can tell what `auto` and `all` mean, so one goes first."""
         self._spawn(follow_usage(self.table.supervisor, lambda: [each.process.pid for each in self._children]))
-        devices, warning = await self._start_engine().call(messages.Open())
-        await asyncio.gather(*[self._start_engine().call(messages.Open()) for _ in devices[1:]])
+        devices, warning = found = await self._start_engine().call(messages.Open())
+        await asyncio.gather(*[self._start_engine().call(messages.Open(found)) for _ in devices[1:]])
         if warning:
             log.warning("%s", warning)
         await self.publish(devices=tuple(devices), warnings=(warning,) if warning else ())
@@ -100,14 +102,26 @@ class Cluster:
             else:
                 self.modules.pop(name, None)
         self.status = replace(self.status, **status)
-        await self.call_workers(messages.Update(self.status, modules))
+        await self._call_workers(messages.Update(self.status, modules), UPDATE_SECONDS)
         for module in replaced:
             self.unload(module)
 
-    async def call_workers(self, message: messages.Update | messages.Drain) -> None:
-        for reply in [worker.call(message) for worker in self._workers]:
-            with suppress(GoneError):  # its replacement is given everything afresh
-                await reply
+    async def drain(self) -> None:
+        """Returns once no worker has an open request, or the time for that is up."""
+        self.status = replace(self.status, draining=True)
+        await self._call_workers(messages.Drain(), self.settings.drain_seconds + LATE_SECONDS)
+
+    async def _call_workers(self, message: messages.Update | messages.Drain, seconds: float) -> None:
+        """A worker that has not replied in time is dropped, since it may be serving what it should not."""
+        replies = {worker.call(message): worker for worker in self._workers}
+        if replies:
+            await asyncio.wait(replies, timeout=seconds)
+        for reply, worker in replies.items():
+            if not reply.done():
+                reply.cancel()
+                worker.close()
+            elif not isinstance(reply.exception(), GoneError):  # a dead worker's replacement is told afresh
+                reply.result()
 
     def start_child(self, command: list[str], index: int) -> Child:
         child = Child(command, self.settings, index, self.table, self.handle)
@@ -165,4 +179,4 @@ class Cluster:
 
 def _link(*channels: Channel) -> None:
     for channel, end in zip(channels, socket_pair(), strict=True):
-        channel.notify(messages.Link(), end)
+        channel.notify(messages.JobSocket(), end)

@@ -5,12 +5,11 @@ import logging
 import os
 import resource
 import socket
-from contextlib import suppress
 from typing import NoReturn
 
 import uvloop
 
-from gatedffn import logs, messages
+from gatedffn import logs
 from gatedffn.errors import GatedFFNError, SetupError
 from gatedffn.ipc import GoneError
 from gatedffn.settings import Settings, is_loopback, read_api_key
@@ -21,7 +20,6 @@ from gatedffn.supervisor.workers import MOST_BY_DEFAULT, Workers, default_worker
 log = logging.getLogger(__name__)
 
 BACKLOG = 4096
-LATE_SECONDS = 0.4  # past the drain's end, for a worker that is stuck
 
 
 def serve(settings: Settings) -> None:
@@ -45,7 +43,7 @@ async def _supervise(settings: Settings, listener: socket.socket) -> NoReturn:
     serving = asyncio.create_task(_serve(cluster, workers, listener))
     await asyncio.wait([serving, signalled], return_when=asyncio.FIRST_COMPLETED)
     if not serving.done():
-        draining = asyncio.create_task(_drain(cluster))
+        draining = asyncio.create_task(cluster.drain())
         await asyncio.wait([serving, draining], return_when=asyncio.FIRST_COMPLETED)
     if serving.done() and (error := serving.exception()):
         error = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
@@ -78,13 +76,6 @@ async def _serve(cluster: Cluster, workers: Workers, listener: socket.socket) ->
             *(",".join(cluster.status.devices), cluster.status.backend, count),
         )
         await cluster.watch_engines()
-
-
-async def _drain(cluster: Cluster) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(cluster.settings.drain_seconds + LATE_SECONDS):
-            await cluster.publish(draining=True)
-            await cluster.call_workers(messages.Drain())
 
 
 def _catch_signals() -> asyncio.Future[None]:

@@ -5,9 +5,9 @@ import logging
 import os
 import re
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from gatedffn import drafts
 from gatedffn.errors import ConflictError, DeadlineError, GatedFFNError, InvalidError, NotFoundError, SetupError, quote
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from gatedffn.supervisor.cluster import Cluster
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 SUFFIX = ".safetensors"
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}")
@@ -73,35 +75,30 @@ class Store:
         """Loads the draft, makes it the durable file for `name`, and only then serves it."""
         module = None
         try:
-            async with asyncio.timeout(deadline and deadline - time.monotonic()):
+            async with asyncio.timeout(deadline and deadline - time.monotonic()) as timeout:
                 module = await self._cluster.load_file(name, draft)
-                with drafts.storage_errors():
-                    await asyncio.to_thread(_flush, draft)
-                await self._lock.acquire()
+                await _write(_flush, draft)
+                async with self._lock:
+                    timeout.reschedule(None)  # from here on, the outcome stands
+                    is_new = name not in self._cluster.modules
+                    version = await _write(_replace, draft, self._path(name))
+                    stored, module = module, None
+                    await self._serve(name, stored, version)
         except TimeoutError:
             raise DeadlineError("the deadline passed before the module was stored") from None
         except SetupError as error:
             detail = str(error).replace(str(draft), "the body").replace("--activation", "?activation=")
             raise InvalidError(detail) from None
-        else:
-            try:
-                with drafts.storage_errors():
-                    version = await asyncio.to_thread(_replace, draft, self._path(name))
-                is_new = name not in self._cluster.modules
-                await self._serve(name, module, version)
-            finally:
-                self._lock.release()
         finally:
-            if module and self._cluster.modules.get(name) is not module:
+            if module:
                 self._cluster.unload(module)
         log.info("Stored %r", name)
-        return module, is_new
+        return stored, is_new
 
     async def delete(self, name: str) -> None:
         self.check_name(name)
         async with self._lock:
-            with drafts.storage_errors():
-                existed = await asyncio.to_thread(_remove, self._path(name))
+            existed = await _write(_remove, self._path(name))
             await self._forget(name)
         if not existed:
             raise NotFoundError(f"the store has no module named {quote(name)}")
@@ -168,6 +165,11 @@ class Store:
         self._versions.pop(name, None)
         self._damaged.discard(name)
         await self._cluster.publish({} if name in self._reserved else {name: None}, damaged_files=len(self._damaged))
+
+
+async def _write(change: Callable[..., T], *paths: Path) -> T:
+    with drafts.storage_errors():
+        return await asyncio.to_thread(change, *paths)
 
 
 def _version(path: Path) -> Version:

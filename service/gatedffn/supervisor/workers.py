@@ -33,7 +33,7 @@ def default_workers(gpus: int) -> int:
 
 
 @dataclass(eq=False)
-class Worker:
+class WorkerProcess:
     child: Child
     row: metrics.Row
     handed: int = 0  # connections
@@ -47,15 +47,15 @@ class Workers:
         self._cluster = cluster
         self._listener = listener
         self._loop = asyncio.get_running_loop()
-        self._running: dict[int, Worker] = {}  # by index
-        self._ready: list[Worker] = []  # the one that has waited longest for a connection is first
+        self._running: dict[int, WorkerProcess] = {}  # by index
+        self._ready: list[WorkerProcess] = []  # the one that has waited longest for a connection is first
         self._changed = asyncio.Event()
 
     async def keep_alive(self, index: int) -> NoReturn:
         """Runs worker `index`, and replaces it whenever it dies."""
         cluster = self._cluster
         while True:
-            worker = self._running[index] = Worker(
+            worker = self._running[index] = WorkerProcess(
                 cluster.start_child(children.WORKER_COMMAND, index), cluster.table.worker(index)
             )
             with suppress(GoneError):
@@ -102,7 +102,7 @@ class Workers:
             self._loop.remove_reader(self._listener.fileno())
             self._loop.call_later(RETRY_SECONDS, self._review)
             return
-        worker = min(self._ready, key=Worker.open_connections)
+        worker = min(self._ready, key=WorkerProcess.open_connections)
         self._ready.remove(worker)
         self._ready.append(worker)
         worker.handed += 1

@@ -196,8 +196,9 @@ def test_weights_that_leave_float16s_range_are_no_fault_of_the_kernels(scale, gp
         RuntimeError("CUDA error: out of memory"),
         RuntimeError("Triton Error [CUDA]: out of memory"),
         RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes"),
     ],
-    ids=["allocator", "driver", "Triton", "cuBLAS"],
+    ids=["allocator", "driver", "Triton", "cuBLAS", "host"],
 )
 def test_running_out_of_memory_fails_one_batch_or_one_load(error, gpu_device, spoil):
     device = gpu_device()

@@ -41,6 +41,14 @@ def test_a_row_is_the_weighted_sum_of_its_experts(server, rows, k, dtype):
     assert_served_close(y, expected(tensors))
 
 
+def test_with_more_experts_for_each_row_a_batch_takes_fewer_rows(server):
+    tensors = {name: each.repeat(1, 1 if name == "x" else 40) for name, each in request(300, EXPERTS).items()}
+    batches = server.metric("batch_rows_count")
+    y = server.compute("/ffn", tensors, module=WHOLE)["y"]
+    assert_served_close(y, 40 * expected(request(300, EXPERTS)))
+    assert server.metric("batch_rows_count") > batches + 4
+
+
 def test_json_takes_any_leading_shape_repeats_and_skips(server):
     ids = torch.tensor([[[2, 2], [-1, 5]], [[-1, -1], [0, 3]]])
     tensors = {"x": random_rows(2, 2, WIDTH), "expert_ids": ids, "expert_weights": random_rows(2, 2, 2, seed=5)}

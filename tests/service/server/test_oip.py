@@ -52,7 +52,7 @@ def test_health_and_metadata(client):
 @pytest.mark.parametrize("request_id", ["", "a", "ab", "abc"])  # moves the tensor through every alignment
 @pytest.mark.parametrize("datatype", DATATYPES)
 def test_binary_tensors_in_each_datatype(client, check, datatype, request_id):
-    x = random_rows(2, 3, 33).numpy().astype(DATATYPES[datatype])
+    x = random_rows(700, 3, 33).numpy().astype(DATATYPES[datatype])
     result = infer(client, x, datatype, request_id=request_id, model_version="1", priority=1)
     check(result, x)
     assert result.get_response().get("id", "") == request_id

@@ -182,6 +182,15 @@ def test_a_small_body_that_asks_for_a_vast_answer_or_vast_arithmetic_is_refused(
     assert_refused(post(server, torch.ones(9000, 96)), 413, "--max-flops is 1e\\+09; send at most 8680")
 
 
+def test_rows_that_were_converted_are_charged_for_both_copies(server, pool):
+    x = random_rows(3000, 96).double()
+    with device_held(server):
+        response = pool.submit(post, server, x)
+        wait_for_rows(server, 3000)
+        assert server.metric("held_bytes") >= 2 * x.nbytes
+    assert response.result().status_code == 200
+
+
 def test_json_is_charged_at_what_decoding_takes(server):
     assert_refused(server.http.post("/activations/relu", content='{"x":[' + "[]," * 300_000 + "[]]}"), 413, "memory")
 

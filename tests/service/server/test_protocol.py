@@ -101,6 +101,11 @@ def test_endless_pipelining_ends_the_connection_and_logs_no_error(server, connec
     assert "ERROR" not in server.log
 
 
+def test_a_length_may_have_any_number_of_leading_zeros(connection):
+    connection.sendall(relu(7).replace(b"Length: ", b"Length: " + b"0" * 5000))
+    assert b'"y":7' in until_closed(connection)
+
+
 def test_a_client_that_asks_to_close_is_told_so(connection):
     connection.sendall(relu(1).replace(b"HTTP/1.1", b"HTTP/1.0"))
     assert b"connection: close\r\n" in until_closed(connection)

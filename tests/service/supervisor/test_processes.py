@@ -185,6 +185,15 @@ def test_a_worker_that_is_frozen_holds_up_no_other(clients, blocks):
         frozen.resume()
 
 
+def test_a_frozen_worker_does_not_keep_the_server_from_stopping():
+    with serving("random:swiglu:4x8", "--drain-seconds=0") as server:
+        (worker,) = server.children("server")
+        worker.suspend()
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+        assert not is_running(worker)
+
+
 def test_a_dead_engine_ends_the_server_with_an_error():
     with serving("random:swiglu:4x8") as server:
         children = psutil.Process(server.process.pid).children()

@@ -246,7 +246,7 @@ def test_the_draft_of_a_killed_upload_goes_at_once_but_not_before(server, folder
 
 def test_only_old_drafts_are_swept_away(server, folder):
     old, young = folder / ".upload-old", folder / ".upload-young"
-    young.touch()
+    young.write_bytes(b"another host's")
     old.touch()
     os.utime(old, (0, time.time() - 7200))
     wait_until(lambda: not old.exists())

@@ -5,7 +5,7 @@ import torch
 from gatedffn.engine.accuracy import summary
 
 # Only torch's allocator raises OutOfMemoryError. Loading a kernel, or starting cuBLAS on a thread, takes memory too.
-OUT_OF_MEMORY = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+OUT_OF_MEMORY = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "can't allocate memory")
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -176,16 +176,17 @@ async def _read(exchange: Exchange, model: str) -> oip.Inference:
     if stated is None:
         document = await body.read(exchange, is_binary=False)
         return await body.decode_json(exchange, document, oip.decode, document, document)
-    content = await body.read(exchange, is_binary=True)
-    if not (stated.isdigit() and len(stated) < 20 and int(stated) <= len(content)):
+    length = int(stated) if stated.isdigit() and len(stated) < 20 else -1
+    content = await body.read(exchange, is_binary=True, aligned_at=length)
+    if not 0 <= length <= len(content):
         raise UndecodableError(
             f"Inference-Header-Content-Length is {quote(stated.decode('latin-1'))}, "
             f"but must be a number up to the body's {len(content)} bytes"
         )
-    if not int(stated):
+    if not length:
         return oip.decode_raw(content, exchange.worker.catalog.get(model).spec.d_model)
-    body.check_length(int(stated), exchange.worker.settings.max_json_body, "--max-json-body")
-    document = bytes(content[: int(stated)])
+    body.check_length(length, exchange.worker.settings.max_json_body, "--max-json-body")
+    document = bytes(content[:length])
     return await body.decode_json(exchange, document, oip.decode, document, content)
 
 
