@@ -64,10 +64,10 @@ class Admission:
         exchange.request_id = given_id if given_id and REQUEST_ID.fullmatch(given_id) else next(self._ids)
         worker.open.add(exchange)
         try:
-            if timeout := exchange.headers.get(b"x-timeout-ms"):
-                exchange.set_deadline(_milliseconds(timeout))
             if endpoint:
                 admit(exchange)
+                if timeout := exchange.headers.get(b"x-timeout-ms"):
+                    exchange.set_deadline(_milliseconds(timeout))
                 await exchange.respond(*await endpoint(exchange, *parameters))
             else:
                 await self._app({**scope, "gatedffn.exchange": exchange}, receive, exchange.send)

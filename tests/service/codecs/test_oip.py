@@ -24,7 +24,7 @@ BODIES = [
 def test_a_damaged_body_is_refused_or_read_as_it_stands(body):
     document, tail = body
     try:
-        x = oip.decode(document, document + tail).x
+        x = oip.decode(document, document + tail).tensors["x"]
     except APIError as error:
         assert error.status in (400, 422)  # noqa: PT017
     else:

@@ -71,7 +71,6 @@ async def put_module(exchange: Annotated[Exchange, takes(UploadOptions)], name: 
 async def delete_module(worker: ThisWorker, name: StoredName, request: Request) -> None:
     parse_options(NoOptions, request.scope["query_string"])
     _writable_store(worker)
-    request.scope["gatedffn.exchange"].drop_deadline()  # a 504 would say that the module is still there
     await worker.supervisor.call(messages.Delete(name))
 
 
