@@ -16,7 +16,7 @@ from gatedffn_kernels import reference
 SERVERS = {"ours": (None, "triton"), "eager torch": ("eager", "torch")}  # the patch, and the back end
 CELLS = ((1, 1), (1, 64), (1, 512), (128, 64))  # rows and clients
 HEADER = ("layer", "rows", "clients", "server", "requests/s", "p99 ms", "failed", "engine busy", "workers busy")
-WRK_THREADS = 2
+WRK_THREADS = 3
 BUSY_SECONDS = ("engine_busy_seconds_total", "worker_busy_seconds_total")
 
 

@@ -21,7 +21,7 @@ from gatedffn_kernels.spec import Quantize
 
 log = logging.getLogger(__name__)
 
-GPU_THREADS = 2  # one batch is copied while another computes
+GPU_THREADS = 3  # one batch is copied in and another out, while a third computes
 GPU_ROWS, CPU_ROWS = 4096, 256
 CPU_MIXTURE_ROWS = 1024  # each expert gets few of a batch's rows, and each batch reads nearly all the experts
 SHORT_BATCH_FLOPS = 1e9  # about as long as the scheduler lets a thread wait for a core

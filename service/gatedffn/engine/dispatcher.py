@@ -1,7 +1,7 @@
 """The engine threads: each reads the workers' jobs, takes a batch, runs it and sends the results.
 
-The thread that runs a batch is the one that read it, so a lone request pays for no hand-off. While a batch runs on a
-CPU nobody reads, and the jobs that gather in the sockets meanwhile make the next batch.
+The thread that runs a batch is the one that read it, so a lone request pays for no hand-off. The jobs that gather in the
+sockets meanwhile make the next batch. On a GPU, another thread takes over the reading during a batch of large jobs.
 """
 
 import logging
@@ -17,7 +17,7 @@ from gatedffn.engine import tasks
 from gatedffn.engine.batcher import Batch, Batcher
 from gatedffn.engine.device import Device
 from gatedffn.engine.module import Module
-from gatedffn.engine.runner import Runner
+from gatedffn.engine.runner import LONG_COPY_BYTES, Runner
 from gatedffn.errors import APIError, InvalidError
 from gatedffn.ipc import FramedSocket
 from gatedffn.jobs import Cancel, Result, RowsJob, TensorsJob
@@ -73,9 +73,11 @@ class Dispatcher:
         try:
             while True:
                 with self._reading:
-                    batch = self._next_batch()
+                    while not _can_overlap(batch := self._next_batch()):
+                        self._run(batch)
+                        del batch  # or an idle thread would keep its weights and memory
                 self._run(batch)
-                del batch  # or an idle thread would keep its weights and memory
+                del batch
         except BaseException:
             log.critical("an engine thread failed", exc_info=True)
             os._exit(1)
@@ -190,6 +192,12 @@ class Dispatcher:
         """Never waits, so a worker that has stopped reading holds up no other."""
         if not link.socket.send(jobs.encode(result)):
             self._epoll.modify(link.descriptor, select.EPOLLIN | select.EPOLLOUT)
+
+
+def _can_overlap(batch: Batch[Work]) -> bool:
+    """Whether its copies run without the GIL. With small jobs, several threads would only take turns at it."""
+    work, start, stop = batch[0]
+    return not isinstance(work.run, Runner) or (stop - start) * work.run.row_bytes[0] >= LONG_COPY_BYTES
 
 
 def _describe(error: Exception) -> tuple[int, str]:

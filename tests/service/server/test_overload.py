@@ -12,7 +12,6 @@ import pytest
 import safetensors.torch
 import torch
 
-from gatedffn.engine.device import GPU_THREADS
 from support import faulty
 from support.maths import expected_ffn, random_rows
 from support.server import BINARY, assert_refused, assert_served_close, serving, wait_until
@@ -72,14 +71,13 @@ def signal_row(value):
 
 @contextmanager
 def device_held(server):
-    """Every engine thread is inside a batch that will not end before the block does."""
+    """The engine is inside a batch that will not end before the block does."""
     server.hold_file.touch()
     with ThreadPoolExecutor() as blockers:
         try:
-            for _ in range(GPU_THREADS if torch.cuda.is_available() else 1):
-                held = server.log.count("holding an engine thread")
-                blockers.submit(post, server, signal_row(faulty.WAIT))
-                wait_until(lambda held=held: server.log.count("holding an engine thread") > held)
+            held = server.log.count("holding an engine thread")
+            blockers.submit(post, server, signal_row(faulty.WAIT))
+            wait_until(lambda: server.log.count("holding an engine thread") > held)
             yield
         finally:
             server.hold_file.unlink()
