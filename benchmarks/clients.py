@@ -44,7 +44,7 @@ def python_client() -> str:
         for rows, count in CALLS.items():
             x = layer.rows(rows)
             for name, calls in contenders.items():
-                wrk.check_answer(name, torch.tensor(calls(x.numpy(), 1)), layer.exact(x)[0])
+                wrk.check_output(name, torch.tensor(calls(x.numpy(), 1)), layer.exact(x)[0])
             rounds = [{name: _time(each, x.numpy(), count) for name, each in contenders.items()} for _ in range(ROUNDS)]
             cpu, wall = ({name: statistics.median(r[name][i] for r in rounds) for name in contenders} for i in (0, 1))
             for name in contenders:

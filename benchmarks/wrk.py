@@ -1,4 +1,4 @@
-"""Load from wrk, on servers whose answers have been checked."""
+"""Load from wrk, on servers whose responses have been checked."""
 
 import json
 import subprocess
@@ -27,14 +27,14 @@ class Request(NamedTuple):
     paths: Sequence[str]  # taken in turn
     headers: Mapping[str, str]
     body: bytes
-    read: Callable[[httpx.Response], Tensor]  # the numbers in an answer
+    read: Callable[[httpx.Response], Tensor]  # the numbers in a response
 
 
 class Rate(NamedTuple):
-    per_second: float  # of successful answers
+    per_second: float  # of successful responses
     p99_seconds: float
     failures: int
-    cpu_seconds: float  # the server's, for each answer
+    cpu_seconds: float  # the server's, for each response
 
     def summary(self) -> str:
         failed = f", {self.failures} failed" if self.failures else ""
@@ -44,25 +44,25 @@ class Rate(NamedTuple):
 def safetensors_request(path: str, tensors: Mapping[str, Tensor], output: str = "y") -> Request:
     body = safetensors.torch.save(dict(tensors))
     headers = {"Content-Type": "application/x-safetensors"}
-    return Request([path], headers, body, lambda answer: safetensors.torch.load(answer.content)[output])
+    return Request([path], headers, body, lambda response: safetensors.torch.load(response.content)[output])
 
 
 def json_request(path: str, document: object, read: Callable[[httpx.Response], object]) -> Request:
     """Tensors are written with the fewest digits that keep their value."""
     body = orjson.dumps(document, default=Tensor.numpy, option=orjson.OPT_SERIALIZE_NUMPY)
-    return Request([path], {"Content-Type": "application/json"}, body, lambda answer: torch.tensor(read(answer)))
+    return Request([path], {"Content-Type": "application/json"}, body, lambda response: torch.tensor(read(response)))
 
 
 def check(name: str, server: Server, request: Request, expected: Tensor) -> None:
-    """`expected` is the answer at the request's first path, in float64."""
+    """`expected` is the response at the request's first path, in float64."""
     url = server.url + request.paths[0]
-    answer = httpx.post(url, headers=request.headers, content=request.body, timeout=120, trust_env=False)
-    if answer.status_code != 200:
-        raise RuntimeError(f"{name} answered {answer.status_code}: {answer.text[:300]}\n{server.log.read_text()}")
-    check_answer(name, request.read(answer), expected)
+    response = httpx.post(url, headers=request.headers, content=request.body, timeout=120, trust_env=False)
+    if response.status_code != 200:
+        raise RuntimeError(f"{name} answered {response.status_code}: {response.text[:300]}\n{server.log.read_text()}")
+    check_output(name, request.read(response), expected)
 
 
-def check_answer(name: str, y: Tensor, expected: Tensor) -> None:
+def check_output(name: str, y: Tensor, expected: Tensor) -> None:
     if not (error := reference.row_error(y.reshape(expected.shape), expected)) <= TOLERANCE:
         raise RuntimeError(f"{name} is off by {error:.1e}")
 

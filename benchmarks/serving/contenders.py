@@ -30,7 +30,7 @@ class Cell(NamedTuple):
         return f"{self.layer.replace('x', '×')}, {self.rows}, {self.body}, {self.clients}"
 
     def stretch(self, seconds: int) -> int:
-        """Here one answer can take a second, and a short run would lose much of its work at the cut."""
+        """Here one response can take a second, and a short run would lose much of its work at the cut."""
         return 3 * seconds if self.rows * self.clients > 1000 else seconds
 
 
@@ -66,23 +66,23 @@ def request_for(server: str, body: str, x: Tensor) -> Request:
         return _triton_request(body, x)
     if body == "JSON":
         path = {US: "/ffn/swiglu", "mosec": "/inference", "tutorial": "/json"}[server]
-        return json_request(path, {"x": x}, lambda answer: answer.json()["y"])
+        return json_request(path, {"x": x}, lambda response: response.json()["y"])
     if server == US:
         return safetensors_request("/ffn/swiglu", {"x": x})
     path = "/inference" if server == "mosec" else f"/binary?rows={len(x)}"
     return Request([path], OCTETS, x.numpy().tobytes(), read_floats)
 
 
-def read_floats(answer: httpx.Response) -> Tensor:
+def read_floats(response: httpx.Response) -> Tensor:
     """They follow the Open Inference Protocol's JSON, if there is any."""
-    start = int(answer.headers.get("Inference-Header-Content-Length", 0))
-    return torch.tensor(np.frombuffer(answer.content[start:], np.float32))
+    start = int(response.headers.get("Inference-Header-Content-Length", 0))
+    return torch.tensor(np.frombuffer(response.content[start:], np.float32))
 
 
 def inference_request(x: Tensor) -> Request:
     """The Open Inference Protocol's JSON."""
     document = {"inputs": [{"name": "x", "shape": list(x.shape), "datatype": "FP32", "data": x.flatten()}]}
-    return json_request("/v2/models/layer/infer", document, lambda answer: answer.json()["outputs"][0]["data"])
+    return json_request("/v2/models/layer/infer", document, lambda response: response.json()["outputs"][0]["data"])
 
 
 def _triton_request(body: str, x: Tensor) -> Request:

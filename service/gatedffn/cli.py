@@ -74,11 +74,11 @@ def check(
     from gatedffn.engine.discovery import find_devices
     from gatedffn.loader import find_modules
 
-    blocks = find_modules(sources or [CHECKED], only or (), activation)
+    modules = find_modules(sources or [CHECKED], only or (), activation)
     names, warning = find_devices(device, backend)
     if warning:
         typer.echo(f"WARNING: {warning}", err=True)
-    passed = [check(blocks, engine.Device(name, backend, threads, quantize)) for name in names]
+    passed = [check(modules, engine.Device(name, backend, threads, quantize)) for name in names]
     raise typer.Exit(0 if all(passed) else 1)
 
 

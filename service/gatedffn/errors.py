@@ -14,7 +14,7 @@ class SetupError(GatedFFNError):
 
 
 class UnreachableError(GatedFFNError):
-    """No answer came from the server: the connection failed or timed out, or a proxy could not reach it."""
+    """No response came from the server: the connection failed or timed out, or a proxy could not reach it."""
 
 
 class OffloadError(GatedFFNError):
@@ -22,7 +22,7 @@ class OffloadError(GatedFFNError):
 
 
 class APIError(GatedFFNError):
-    """An answer other than success: `{"code": …, "detail": …}` under an HTTP status."""
+    """A response other than success: `{"code": …, "detail": …}` under an HTTP status."""
 
     status: ClassVar[int] = 500
     code: ClassVar[str] = "internal"
