@@ -96,14 +96,18 @@ async def _nuisances(server: Server) -> list[Line]:
     absent = [{"x": [0], "module": f"model.layers.{number}.mlp.gate"} for number in range(160)]
     async with aiohttp.ClientSession(server.url, connector=aiohttp.TCPConnector(limit=0)) as http:
 
-        async def post(**options: Any) -> None:
-            async with http.post("/ffn", **options) as response:
-                await response.read()
+        async def post(status: int, **options: Any) -> None:
+            async with http.post("/ffn", headers={"content-type": "application/json"}, **options) as response:
+                if response.status != status:
+                    raise RuntimeError(f"expected {status}, but got {await response.text()}")
 
         lines = []
         for title, requests in (
-            ("20 MB of JSON rows whose last number is null", lambda: [post(data=io.BytesIO(faulty_json))]),
-            (f"160 requests for absent modules, among {MANY_MODULES:,}", lambda: [post(json=each) for each in absent]),
+            ("20 MB of JSON rows whose last number is null", lambda: [post(422, data=io.BytesIO(faulty_json))]),
+            (
+                f"160 requests for absent modules, among {MANY_MODULES:,}",
+                lambda: [post(404, json=each) for each in absent],
+            ),
         ):
             slowest = await _slowest_while(asyncio.gather(*requests()), partial(_probe, server))
             lines.append((f"the slowest `/health` beside {title}", f"{slowest * 1e3:.0f} ms"))

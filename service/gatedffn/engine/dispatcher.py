@@ -1,7 +1,7 @@
 """The engine threads: each reads the workers' jobs, takes a batch, runs it and sends the results.
 
-The thread that runs a batch is the one that read it, so a lone request pays for no hand-off. The jobs that gather in the
-sockets meanwhile make the next batch. On a GPU, another thread takes over the reading during a batch of large jobs.
+The thread that runs a batch is the one that read it, so a lone request pays for no hand-off. The jobs that gather in
+the sockets meanwhile make the next batch. On a GPU, another thread reads on during a batch of large jobs.
 """
 
 import logging
