@@ -81,7 +81,17 @@ def main() -> None:
 
 
 def _tests_pass() -> bool:
-    command = [sys.executable, "-P", "-m", "pytest", "-q", *(PARALLEL if find_spec("xdist") else ()), *TESTS]
+    """pytest-benchmark, if it is installed, warns about xdist, and our warnings are errors."""
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "pytest",
+        "-q",
+        "-pno:benchmark",
+        *(PARALLEL if find_spec("xdist") else ()),
+        *TESTS,
+    ]
     return subprocess.run(command, cwd=environment.ROOT).returncode == 0
 
 
