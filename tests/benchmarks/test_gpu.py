@@ -31,7 +31,8 @@ def test_tuning_keeps_a_faster_tile_refuses_a_wrong_one_and_leaves_the_other_lin
     tune.tune(DEVICE, ["8x16", "8x16x2x1"], [1], 600, tmp_path / "tiles.csv")
     monkeypatch.setattr(tiles, "TABLE", tmp_path / "tiles.csv")
     changed = [new for old, new in zip(before, tiles.read_table(), strict=True) if new != old]
-    assert [(tile.arch, tile.projection, tile.stages) for tile in changed] == [(90, "up", 9), (90, "experts_down", 9)]
+    found = sorted((tile.arch, tile.projection, tile.stages) for tile in changed)
+    assert found == [(90, "experts_down", 9), (90, "up", 9)]
     assert ",24," in capsys.readouterr().err
 
 
