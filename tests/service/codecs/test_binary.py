@@ -52,8 +52,8 @@ def test_a_damaged_body_is_refused_or_read_as_the_library_reads_it(body):
 
 
 @pytest.mark.parametrize("kind", [bytes, bytearray])
-def test_neither_direction_copies_a_tensor(kind):
-    x = np.arange(6, dtype=np.float32)
+def test_neither_direction_copies_a_long_tensor(kind):
+    x = np.arange(60_000, dtype=np.float32)
     pieces = binary.encode({"x": x})
     body = kind(b"".join(pieces))
     assert np.shares_memory(np.asarray(pieces[1]), x)
