@@ -4,7 +4,9 @@ import json
 import re
 import subprocess
 import sys
+from contextlib import ExitStack
 from dataclasses import fields
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -16,6 +18,7 @@ from support.server import serving
 
 ROOT = Path(__file__).parent.parent
 PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def blocks(page, language):
@@ -24,8 +27,10 @@ def blocks(page, language):
 
 @pytest.fixture(scope="module")
 def server():
-    with serving("HuggingFaceTB/SmolLM2-135M-Instruct") as model, serving() as demo:
-        yield lambda text: text.replace("127.0.0.1:8000", f"127.0.0.1:{(model if 'SmolLM2' in text else demo).port}")
+    """Points a text at a server of the model that it names, or of the demo modules."""
+    with ExitStack() as running:
+        port = cache(lambda *sources: running.enter_context(serving(*sources)).port)
+        yield lambda text: text.replace(":8000", f":{port(*(model for model in (SMALL, LARGE) if model in text))}")
 
 
 @pytest.mark.parametrize("block", [block for page in PAGES for block in blocks(page, "console")], ids=lambda b: b[:60])
@@ -35,7 +40,14 @@ def test_each_curl_gives_the_answer_that_is_shown(server, block):
     assert json.loads(printed) == json.loads(shown, parse_float=lambda text: pytest.approx(float(text), 1e-4, 0))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.slow] * (LARGE in "".join(found)))
+        for page in PAGES
+        if (found := blocks(page, "python"))
+    ],
+)
 def test_each_pages_python_runs_from_top_to_bottom(server, page, tmp_path):
     program = "\n".join(map(server, blocks(page, "python")))
     result = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=False)
