@@ -185,5 +185,9 @@ def _split(fused: Projection, interleaved: bool) -> tuple[Projection, Projection
     half, odd = divmod(fused.d_out, 2)
     if odd:
         raise InputError(f"gate and up share a tensor of {fused.d_out} outputs, which is an odd number")
+    if fused.weight.is_meta and (blocks := fused.groups) and blocks.width > 1:
+        # `outputs` would index the scales, and on the meta device that imports torch's compiler.
+        scales = blocks.scales.new_empty(*blocks.scales.shape[:-1], fused.d_out)
+        fused = replace(fused, groups=replace(blocks, scales=scales, width=1))
     gate, up = (slice(0, None, 2), slice(1, None, 2)) if interleaved else (slice(half), slice(half, None))
     return fused.outputs(gate), fused.outputs(up)

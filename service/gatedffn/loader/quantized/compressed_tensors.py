@@ -16,6 +16,7 @@ from gatedffn.loader.quantized.parts import (
     fp8_codes,
     integer_codes,
     sorted_by_group,
+    unless_meta,
     unpack,
     with_zeros,
 )
@@ -127,7 +128,7 @@ def _scaled(codes: Projection, parts: Parts, weights: Config) -> Projection:
         return replace(codes, groups=parts.groups(name, dtypes, codes, size))
     groups = parts.groups(name, (torch.float8_e4m3fn, *FLOAT_SCALES), codes, size)
     divisor = parts.matrix_scale("weight_global_scale", codes.d_out)
-    return replace(codes, groups=groups, scale=finite("weight_global_scale", 1 / divisor))
+    return replace(codes, groups=groups, scale=finite("weight_global_scale", unless_meta(torch.reciprocal, divisor)))
 
 
 def _shifted(projection: Projection, parts: Parts, symmetric: bool) -> Projection:
@@ -149,5 +150,5 @@ def _shifted(projection: Projection, parts: Parts, symmetric: bool) -> Projectio
         unsigned = unpack(parts.take(name, [torch.int32], (-(-d_out * bits // 32), count)).mT, bits)[:, :d_out]
     else:
         signed = parts.take(name, [torch.int8], (d_out, count), (1,), ()).expand(d_out, count)
-        unsigned = (signed.mT.int() + (1 << bits - 1)).to(torch.uint8)
+        unsigned = unless_meta(lambda each: each + (1 << bits - 1), signed.mT.int()).to(torch.uint8)
     return with_zeros(projection, unsigned, symmetric=False)

@@ -20,6 +20,7 @@ from gatedffn.loader.quantized.parts import (
     fp8_codes,
     integer_codes,
     sorted_by_group,
+    unless_meta,
     unpack,
     with_zeros,
 )
@@ -40,7 +41,7 @@ def fp8(parts: Parts, settings: Config) -> Projection:
     if settings.values.get("weight_block_size"):
         width, size = block_size(settings, "weight_block_size")
     elif name in parts.left and parts.left[name].numel() in (1, codes.d_out):
-        return _scaled_after_the_sum(codes, parts, name)
+        return _with_output_scale(codes, parts, name)
     else:
         width = size = FP8_BLOCK
     return replace(codes, groups=parts.groups(name, FLOAT_SCALES + EXPONENT_SCALES, codes, size, width))
@@ -71,7 +72,8 @@ def awq(parts: Parts, settings: Config) -> Projection:
 
     settings = _with_overrides(settings, parts.module, (4,))
     nibbles = columns(parts.matrix("qweight", torch.int32))
-    codes = Projection(pack_nibbles(nibbles), encoding="int4", odd=len(nibbles) % 2 == 1)
+    packed = nibbles[::2] if nibbles.is_meta else pack_nibbles(nibbles)
+    codes = Projection(packed, encoding="int4", odd=len(nibbles) % 2 == 1)
     projection, symmetric = _with_group_scales(codes, parts, settings), not settings.get("zero_point", True)
     if symmetric and "qzeros" not in parts.left:
         return projection
@@ -86,7 +88,7 @@ def modelopt(parts: Parts, settings: Config) -> Projection:
         if algorithm and algorithm.upper() not in MODELOPT_ALGORITHMS:
             raise InputError(f"it is {quote(algorithm)}, but gatedffn computes {', '.join(MODELOPT_ALGORITHMS)}")
     if parts.left["weight"].dtype == torch.float8_e4m3fn:
-        return _scaled_after_the_sum(fp8_codes(parts), parts, "weight_scale")
+        return _with_output_scale(fp8_codes(parts), parts, "weight_scale")
     codes = fp4_codes(parts.matrix("weight", torch.uint8))
     groups = parts.groups("weight_scale", [torch.float8_e4m3fn], codes, NVFP4_GROUP)
     return replace(codes, groups=groups, scale=parts.matrix_scale("weight_scale_2", codes.d_out))
@@ -108,7 +110,7 @@ def matches(pattern: str, module: str) -> bool:
         raise InputError(f"the config's pattern {quote(pattern)} is not a regular expression: {error}") from None
 
 
-def _scaled_after_the_sum(codes: Projection, parts: Parts, name: str) -> Projection:
+def _with_output_scale(codes: Projection, parts: Parts, name: str) -> Projection:
     is_one = name in parts.left and parts.left[name].numel() == 1
     return replace(codes, scale=(parts.matrix_scale if is_one else parts.output_scales)(name, codes.d_out))
 
@@ -145,7 +147,7 @@ def _with_gptq_zeros(projection: Projection, parts: Parts, settings: Config, bit
             raise InputError(f"its qzeros are all {first}, but the config says that it is symmetric")
         return projection
     if "gptq_v2" not in (str(settings.values.get(key)).lower() for key in ("checkpoint_format", "format")):
-        zeros = (zeros + 1) & (1 << bits) - 1
+        zeros = unless_meta(lambda each: (each + 1) & (1 << bits) - 1, zeros)
     return with_zeros(projection, zeros, symmetric)
 
 

@@ -1,9 +1,10 @@
 """The tensors that stand for one quantised weight, and the steps that their layouts share.
 
-Everything here also runs on the meta device, where only dtypes and shapes are checked.
+Everything here also runs on the meta device, where only dtypes and shapes are checked. Views and casts are free there,
+but arithmetic must be skipped: torch's meta kernels for it import 140 MiB of its compiler.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -44,7 +45,7 @@ class Parts:
 
     def matrix_scale(self, name: str, d_out: int) -> Tensor:
         """One number, as float32 [out]."""
-        return self.scales(name, FLOAT_SCALES, (), (1,), (1, 1)).float().view(1).repeat(d_out)
+        return self.scales(name, FLOAT_SCALES, (), (1,), (1, 1)).float().view(1).expand(d_out).contiguous()
 
     def output_scales(self, name: str, d_out: int) -> Tensor:
         """float32 [out]"""
@@ -54,6 +55,11 @@ class Parts:
         """From scales that are stored [out / width, in / size]."""
         shape = -(-codes.d_out // width), -(-codes.d_in // size)
         return Groups(size, self.scales(name, dtypes, shape).mT, width=width)
+
+
+def unless_meta(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """`function(tensor)`, for arithmetic that keeps the shape and the dtype."""
+    return tensor if tensor.is_meta else function(tensor)
 
 
 def finite(name: str, scales: Tensor) -> Tensor:
@@ -79,13 +85,16 @@ def integer_codes(words: Tensor, bits: int, d_in: int) -> Projection:
     packed = words.contiguous().view(torch.uint8)
     if bits == 4:
         return Projection(packed[:, : -(-d_in // 2)].mT, encoding="int4", odd=d_in % 2 == 1)
-    return Projection((packed[:, :d_in] ^ 0x80).view(torch.int8).mT, encoding="int8")
+    return Projection(_signed(packed[:, :d_in]).mT, encoding="int8")
 
 
 def unpack(words: Tensor, bits: int) -> Tensor:
     """int32 [rows, words] → uint8 [rows, words · 32 / bits]"""
     packed = words.contiguous().view(torch.uint8)
-    return unpack_nibbles(packed.mT, 2 * packed.shape[1]).mT if bits == 4 else packed
+    if bits == 8:
+        return packed
+    count = 2 * packed.shape[1]
+    return packed.new_empty(len(packed), count) if packed.is_meta else unpack_nibbles(packed.mT, count).mT
 
 
 def with_zeros(projection: Projection, unsigned: Tensor, symmetric: bool) -> Projection:
@@ -94,7 +103,7 @@ def with_zeros(projection: Projection, unsigned: Tensor, symmetric: bool) -> Pro
     middle = INT4_ZERO if projection.is_4_bit else 0x80
     if symmetric and (unsigned.is_meta or unsigned.eq(middle).all()):
         return projection
-    zeros = (unsigned if projection.is_4_bit else unsigned ^ 0x80).view(torch.int8)
+    zeros = unsigned.view(torch.int8) if projection.is_4_bit else _signed(unsigned)
     return replace(projection, groups=replace(projection.groups, zeros=zeros))
 
 
@@ -116,6 +125,11 @@ def sorted_by_group(projection: Projection, parts: Parts, name: str, shuffled: b
         raise InputError(f"its {name} does not put {size} inputs in each group")
     codes = projection.codes().mT.index_select(1, order).mT
     return replace(projection, weight=pack_nibbles(codes) if projection.is_4_bit else codes, order=order.int())
+
+
+def _signed(unsigned: Tensor) -> Tensor:
+    """uint8 → int8, less 128"""
+    return unless_meta(lambda each: each ^ 0x80, unsigned).view(torch.int8)
 
 
 def _fits(shape: Sequence[int], wanted: Sequence[int | None]) -> bool:

@@ -1,17 +1,21 @@
 """Each published layout, against the weights that another library reads from the same tensors."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
 from compressed_tensors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
 from compressed_tensors.quantization.lifecycle import fake_quantize
+from safetensors.torch import save_file
 
 from gatedffn.loader import find_modules
+from gatedffn_kernels.spec import FORMATS
 from support import quantized as q
 from support.checkpoints import assert_blocks_match, tiny_model
-from support.maths import assert_rows_close, expected_ffn, random_rows
+from support.maths import assert_rows_close, expected_ffn, random_rows, random_tensors
 from support.server import serving
 
 MLP = "model.layers.0.mlp"
@@ -61,6 +65,17 @@ DENSE = {
     "modelopt nvfp4": (q.MODELOPT_NVFP4, 48, 80),
     "modelopt fp8": (q.MODELOPT_FP8, 24, 37),
 }
+LOAD_EACH = """
+import sys
+from gatedffn.loader import find_modules
+from gatedffn.loader.digest import digest
+
+for source in sys.argv[1:]:
+    for module in find_modules([source]):
+        weights = module.load()
+        module.served_shapes("int4"), weights.quantized("int4"), digest(weights)
+    assert not {"torch._dynamo", "sympy"} & sys.modules.keys(), source
+"""
 
 
 def load(folder, **options):
@@ -89,6 +104,15 @@ def stacked(write, name, shape, seed, transposed=False):
     return tensors, [weight.T for _, weight in experts]
 
 
+def write_fused(layout, d_model, d_ff):
+    """The tensors of Phi-3's FFN, and each projection's weight [out, in]."""
+    tensors, exact = {}, {}
+    for name, shape in {"gate_up_proj": (2 * d_ff, d_model), "down_proj": (d_model, d_ff)}.items():
+        parts, exact[name] = layout.write(q.random_weight(*shape, seed=0))
+        tensors |= {f"{MLP}.{name}{ending}": tensor for ending, tensor in parts.items()}
+    return tensors, exact
+
+
 @pytest.mark.parametrize("case", DENSE)
 def test_a_dense_ffn_is_loaded_exactly_and_at_its_stored_size(tmp_path, case):
     layout, d_model, d_ff = DENSE[case]
@@ -115,10 +139,7 @@ def test_experts_that_are_stored_apart_become_one_mixture(tmp_path, case):
 @pytest.mark.parametrize("case", ["fp8 oblong blocks", "gptq desc_act", "awq", "ct nvfp4"])
 def test_a_fused_gate_and_up_is_cut_even_inside_a_block(tmp_path, case):
     layout, d_model, d_ff = DENSE[case]
-    tensors, exact = {}, {}
-    for name, shape in {"gate_up_proj": (2 * d_ff, d_model), "down_proj": (d_model, d_ff)}.items():
-        parts, exact[name] = layout.write(q.random_weight(*shape, seed=0))
-        tensors |= {f"{MLP}.{name}{ending}": tensor for ending, tensor in parts.items()}
+    tensors, exact = write_fused(layout, d_model, d_ff)
     weights = load(q.save_checkpoint(tmp_path, tensors, model_type="phi3", quantization_config=layout.settings))
     w_gate, w_up = exact["gate_up_proj"].T.chunk(2, dim=1)
     assert_stands_for(weights, {"w_gate": w_gate, "w_up": w_up, "w_down": exact["down_proj"].T})
@@ -255,6 +276,20 @@ def test_a_whole_model_that_compressed_tensors_saved_computes_what_it_does(tmp_p
     compressor.update_config(tmp_path)
     assert json.loads((tmp_path / "config.json").read_text())["quantization_config"]["format"].endswith("-quantized")
     assert_blocks_match(find_modules([str(tmp_path)]), expected)
+
+
+def test_no_source_imports_torchs_compiler(tmp_path):
+    """It takes 140 MiB, and any arithmetic on the meta device imports it."""
+    sources = [f"random:swiglu:32x64{experts}:{format}" for format in FORMATS for experts in ("", "x2")]
+    sources.append(write_gpt_oss(tmp_path / "gpt_oss")[0])
+    for case, (layout, d_model, d_ff) in DENSE.items():
+        mixture = q.write_ffn(f"{MLP}.experts.0", layout.write, d_model, d_ff)[0]
+        for model_type, tensors in {"olmoe": mixture, "phi3": write_fused(layout, d_model, d_ff)[0]}.items():
+            config = {"model_type": model_type, "quantization_config": layout.settings}
+            sources.append(q.save_checkpoint(tmp_path / f"{case}, {model_type}", tensors, **config))
+    sources.append(tmp_path / "module.safetensors")
+    save_file(random_tensors(8, 16) | {"alpha": torch.rand(16)}, sources[-1], {"activation": "prelu"})
+    subprocess.run([sys.executable, "-c", LOAD_EACH, *sources], check=True)
 
 
 def test_a_server_computes_what_quantised_checkpoints_stand_for(tmp_path):
