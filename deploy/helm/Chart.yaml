@@ -1,6 +1,6 @@
 apiVersion: v2
 name: gatedffn
-description: Transformer feed-forward blocks over HTTP
+description: Transformer feed-forward layers and experts over HTTP
 type: application
 version: 0.1.0
 appVersion: 0.1.0

@@ -22,12 +22,12 @@ kernelCacheClaim: "" # at /cache/kernels; with none, each new pod compiles its k
 storeClaim: "" # served with --store
 
 loadSeconds: 1800 # the longest that downloading, loading and warming up may take
-pauseSeconds: 5 # how long a pod that is to stop goes on serving, until the Service has forgotten it
-drainSeconds: 20 # how long accepted work may then take
+pauseSeconds: 5 # how long a stopping pod keeps serving, while it is removed from the Service
+drainSeconds: 20 # how long the requests in flight may then take
 
 autoscaling:
   enabled: false # needs serviceMonitor and prometheus-adapter
-  maxReplicas: 4 # the least is `replicas`
+  maxReplicas: 4 # the minimum is `replicas`
   busyPercent: 70 # the share of time in which the devices, and the workers, should be busy
 
 serviceMonitor:

@@ -41,7 +41,7 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.service }} turns away {{ $value | humanizePercentage }} of requests."
+          summary: "{{ $labels.service }} rejects {{ $value | humanizePercentage }} of requests with a 429."
           description: Add replicas, or raise --max-memory if the device is not busy.
 
       # A module is on one device, so the busiest device is the limit, however idle the others are.

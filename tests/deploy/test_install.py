@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 
 def built_wheel(folder):
-    """It is built from the source distribution, and so vouches for both."""
+    """It is built from the source distribution, and so tests both."""
     run_tool("pyproject-build", "--outdir", folder, ROOT)
     return next(folder.glob("*.whl"))
 

@@ -1,4 +1,4 @@
-"""The Hugging Face hub, played by a server on loopback that records what it is asked for."""
+"""A mock of the Hugging Face hub on loopback, which records the files that are requested."""
 
 import hashlib
 import json

@@ -6,9 +6,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from gatedffn.loader.locations import is_synthetic
-
-__all__ = ["demo_modules", "find_modules", "is_synthetic"]
+__all__ = ["demo_modules", "find_modules"]
 
 if TYPE_CHECKING:
     from gatedffn.loader.sources import find_modules

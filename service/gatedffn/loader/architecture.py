@@ -25,7 +25,7 @@ BASES = (
     "text_model text_model.model model.text_model decoder.model"
 )
 BOTH_KINDS = {"dense", "sparse"}
-WAY_OUT = "an FFN that is only y = [f(x·w_gate) ⊙ (x·w_up)]·w_down can be served from a module file"
+MODULE_FILE_HINT = "an FFN that is only y = [f(x·w_gate) ⊙ (x·w_up)]·w_down can be served from a module file"
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,12 @@ class Place:
 
     @property
     def prefix(self) -> str:
-        """Of its tensors' names."""
+        """What its tensors' names start with."""
         return self.base + self.path.replace("#", str(self.layer))
 
     @property
     def name(self) -> str:
-        """Of its module."""
+        """Its module's name."""
         return f"{self.prefix.removesuffix('.experts')}.experts" if self.block.routed else self.prefix
 
 
@@ -58,7 +58,7 @@ class Architecture:
         if not self.blocks:
             raise SetupError(f"{config.label}: this {self.model_type} model has no FFN, so there is nothing to serve")
         self._layers = {block: self._declared_layers(block) for block in self.blocks}
-        for block in self.blocks:  # a config's faults come before its tensors'
+        for block in self.blocks:  # report an error in the config before any in the tensors
             self.activation(block)
             self.config.resolve(block.bias)
         # Innermost first, so that a shared expert's tensors do not go to the dense FFN of its layer.
@@ -67,7 +67,7 @@ class Architecture:
 
     @property
     def example(self) -> str:
-        """Of a tensor's name."""
+        """A tensor's name, for messages."""
         block = self.blocks[0]
         layout = block.layouts[0]
         expert = ".0" if block.routed and not layout.stacked else ""
@@ -88,7 +88,7 @@ class Architecture:
         """The blocks that the config has besides those found.
 
         Where the checkpoint does not show a block's spelling, or whether a layer is dense or sparse, this gives every
-        possibility, so that no `--only` glob can pass a missing module by.
+        possibility, so that no `--only` glob can overlook a missing module.
         """
         for base in {place.base for place in found}:
             held = {(place.block, place.layer) for place in found if place.base == base}
@@ -168,7 +168,9 @@ def _language_model(config: Config) -> tuple[Config, str]:
 
 def _family(config: Config, model_type: str) -> Family:
     if not model_type:
-        raise SetupError(f"{config.label} has no model_type, and tensor names do not settle the maths; {WAY_OUT}")
+        raise SetupError(
+            f"{config.label} has no model_type, and tensor names do not determine the maths; {MODULE_FILE_HINT}"
+        )
     if model_type in WITHOUT_FFN:
         return ()
     if model_type in REFUSED:
@@ -178,7 +180,7 @@ def _family(config: Config, model_type: str) -> Family:
         )
     if model_type not in FAMILIES:
         raise SetupError(
-            f"{config.label}: model_type {quote(model_type)} is not among those in docs/models.md; {WAY_OUT}"
+            f"{config.label}: model_type {quote(model_type)} is not among those in docs/models.md; {MODULE_FILE_HINT}"
         )
     row = FAMILIES[model_type]
     return row(config) if callable(row) else row

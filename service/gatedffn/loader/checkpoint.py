@@ -28,7 +28,7 @@ def list_checkpoint(folder: Folder, filename: str | None = None) -> Listing:
         )
     if CONFIG not in folder.names:
         for_files = "" if folder.revision else "; for module files, give each file, or use --store"
-        advice = folder.elsewhere() or for_files
+        advice = folder.location_hint() or for_files
         raise SetupError(f"{folder.label} has no {CONFIG}, which says what a model's tensors compute{advice}")
     config = Config.read(folder.fetch(CONFIG), f"{CONFIG} of {folder.label}")
     return list_modules(Architecture(config), Tensors(folder, config, filename), folder.label)

@@ -33,12 +33,12 @@ def digest(weights: Weights) -> str:
 
 
 def expert_digests(mixture: Weights) -> dict[int, str]:
-    """Of each expert that is held, as a dense module, by its id."""
+    """The digest of each loaded expert as a dense module, by its id."""
     return {expert_id: digest(mixture.expert(slot)) for slot, expert_id in enumerate(mixture.expert_ids)}
 
 
 def mixture_digest(spec: Spec, experts: Mapping[int, str]) -> str:
-    """Of a module that holds these of a layer's experts."""
+    """The digest of a module that holds these of a layer's experts."""
     return xxh3_128(repr((spec.experts, spec.routing_on_input, sorted(experts.items()))).encode()).hexdigest()
 
 

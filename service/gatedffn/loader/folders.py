@@ -36,7 +36,7 @@ class Folder:
         """The SOURCE that names a file or subfolder."""
         return str(self.path / name)
 
-    def elsewhere(self) -> str:
+    def location_hint(self) -> str:
         """The end of a message about missing files: where else the model may be, if anywhere."""
         if {Path(name).suffix for name in self.names} & {".gguf", ".safetensors"} == {".gguf"}:
             return "; it holds GGUF files, so give the safetensors checkpoint that they were made from"

@@ -55,19 +55,19 @@ class HubFolder(Folder):
     def source(self, name: str) -> str:
         return str(self.repo / self.subfolder / name) + (f"@{self.asked}" if self.asked else "")
 
-    def elsewhere(self) -> str:
+    def location_hint(self) -> str:
         """Another program that asks for the config moves the cache's ref, though it may download no weights."""
         others = sorted(each.name for each in self._cache.glob("snapshots/*") if each.name != self.revision)
         if self._is_from_cache and others:
             return f"; the cache also holds {' and '.join(map(self._pinned, others[:8]))}"
-        return super().elsewhere()
+        return super().location_hint()
 
     def fetch(self, name: str) -> Path:
         """By commit, so that all files are of one version, and the cache's idea of the branch does not move."""
         filename = str(self.subfolder / name)
 
         def download() -> str:
-            # Asked first, since a download that is told to wait does so for as long as it is told.
+            # This fails at once on a 429, while hf_hub_download would sleep for as long as the hub asks.
             hub.get_hf_file_metadata(hub.hf_hub_url(self.repo, filename, revision=self.revision))
             return hub.hf_hub_download(self.repo, filename, revision=self.revision)
 
@@ -106,7 +106,7 @@ class HubFolder(Folder):
     def _resolve(self) -> tuple[str, list[str]]:
         """The commit, and the paths of its files."""
 
-        def ask() -> tuple[str, list[str]]:
+        def request() -> tuple[str, list[str]]:
             info = hub.model_info(self.repo, revision=self.asked, timeout=TIMEOUT_SECONDS)
             if not COMMIT.fullmatch(commit := info.sha or ""):
                 raise ValueError("its response names no commit")
@@ -115,7 +115,7 @@ class HubFolder(Folder):
         cached = self._cached_commit()
         pinned = cached is not None and cached == self.asked  # so the cache cannot be out of date
         try:
-            return ask() if pinned else self._retry(ask)
+            return request() if pinned else self._retry(request)
         except Exception as error:
             if cached is None or not (pinned or _is_unreachable(error)):
                 raise
@@ -153,7 +153,7 @@ class HubFolder(Folder):
                 return request()
             except Exception as error:
                 wait = max(pause, _retry_after(error))
-                if not _may_pass(error) or time.monotonic() + wait > deadline:
+                if not _is_transient(error) or time.monotonic() + wait > deadline:
                     raise
                 log.warning("%s: %s; trying again in %g s", self.label, _reason(error), wait)
             time.sleep(wait)
@@ -164,12 +164,12 @@ class HubFolder(Folder):
         try:
             yield
         except Exception as error:
-            raise SetupError(f"{self.label}{_explanation(error)}{self._way_out(error)}") from None
+            raise SetupError(f"{self.label}{_explanation(error)}{self._cache_hint(error)}") from None
 
-    def _way_out(self, error: Exception) -> str:
+    def _cache_hint(self, error: Exception) -> str:
         if commit := self._cached_commit():
             return f"; to serve the cached copy, set HF_HUB_OFFLINE=1, or name its commit, as in {self._pinned(commit)}"
-        return "; the cache has no copy for HF_HUB_OFFLINE=1 or @commit to serve" if _may_pass(error) else ""
+        return "; the cache has no copy for HF_HUB_OFFLINE=1 or @commit to serve" if _is_transient(error) else ""
 
 
 def _explanation(error: Exception) -> str:
@@ -214,7 +214,7 @@ def _is_unreachable(error: Exception) -> bool:
     return _is_a(error, "TransportError", "OfflineModeIsEnabled")
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     """The hub is busy or broken, or a connection to it was made and then lost."""
     lost = _is_a(error, "ReadError", "ReadTimeout", "RemoteProtocolError")
     return lost or _status(error) in (408, 429) or _status(error) >= 500

@@ -21,7 +21,7 @@ class LazyWeights:
 @dataclass(frozen=True)
 class LazyMixture:
     experts: int  # how many the layer has
-    open: Callable[[Sequence[int]], LazyWeights]  # given the ids of those to hold, in ascending order
+    open: Callable[[Sequence[int]], LazyWeights]  # takes the ids of the experts to load, in ascending order
 
 
 class MissingLayerError(SetupError):

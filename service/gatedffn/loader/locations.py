@@ -8,7 +8,7 @@ ALIASED = re.compile(r"(\w[\w.-]*)=(.*)", re.DOTALL)
 
 
 def is_synthetic(source: str) -> bool:
-    """Whether the source's weights are made from a seed, and so are nobody's secret."""
+    """Whether the source's weights are made from a seed, and so need no API key."""
     match = ALIASED.fullmatch(source)
     return (match[2] if match else source).startswith(RANDOM)
 

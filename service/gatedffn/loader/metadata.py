@@ -1,4 +1,4 @@
-"""The metadata of a safetensors file or body, where our settings lie among the notes of other programs."""
+"""The metadata of a safetensors file or body, which may hold other programs' keys beside ours."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -14,7 +14,7 @@ SYNONYMS = {"alfa": "alpha", "negative_slope": "alpha"}
 
 
 def check_keys(metadata: Mapping[str, str], known: Collection[str]) -> None:
-    """Refuse a key that was meant to change the result, but is not `known`. Notes such as `format=pt` pass."""
+    """Refuse a key that was meant to change the result, but is not `known`. Others, such as `format=pt`, pass."""
     for key in metadata:
         if key in known:
             continue

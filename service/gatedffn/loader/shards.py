@@ -35,17 +35,18 @@ class Shards:
     def entry(self, name: str) -> Entry:
         filename = self.files[name]
         if filename not in self.folder.names:
-            advice = "; copy or download it" if self.folder.revision is None else self.folder.elsewhere()
+            advice = "; copy or download it" if self.folder.revision is None else self.folder.location_hint()
             raise SetupError(f"{self.folder.label} is missing the shard {quote(filename)}{advice}")
         entries = self.folder.entries(filename)
         if filename not in self._strays:
             self._strays[filename] = [each for each in entries if self.files.get(each) != filename]
         # transformers loads whatever a shard holds, so a stray tensor of any layer's FFN would count.
-        disputed = [each for each in self._strays[filename] if _place(each).startswith(_place(name.rsplit(".", 2)[0]))]
-        if disputed or name not in entries:
+        block = _without_numbers(name.rsplit(".", 2)[0])
+        misplaced = [each for each in self._strays[filename] if _without_numbers(each).startswith(block)]
+        if misplaced or name not in entries:
             raise SetupError(
                 f"{self.folder.label}: the index and {quote(filename)} disagree on "
-                f"{quote(disputed[0] if disputed else name, 200)}; copy or download both again"
+                f"{quote(misplaced[0] if misplaced else name, 200)}; copy or download both again"
             )
         return entries[name]
 
@@ -57,7 +58,7 @@ class Shards:
         return self.folder.read(self.files[name], name, indices)
 
 
-def _place(name: str) -> str:
+def _without_numbers(name: str) -> str:
     return re.sub(r"\d+", "", name)
 
 
@@ -82,7 +83,7 @@ def _find_save(folder: Folder) -> str:
             + " or ".join(map(folder.source, saves))
         )
     if not saves:
-        raise SetupError(_no_weights(folder) + folder.elsewhere())
+        raise SetupError(_no_weights(folder) + folder.location_hint())
     return saves[0]
 
 

@@ -36,7 +36,7 @@ class Stamp(NamedTuple):
 
 
 class Watch:
-    """Follows one path from one look to the next."""
+    """Tracks one path between polls."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -47,7 +47,7 @@ class Watch:
         """The file's stamp, or None if it may still be being written. Raises OSError if it cannot be read."""
         stamp, now = Stamp.of(self.path), time.monotonic()
         if stamp != self._stamp:
-            # A network volume has a clock of its own, so the ctime is trusted only for what came before the first look.
+            # A network volume has a clock of its own, so the ctime is trusted only for what came before the first poll.
             age = time.time() - stamp.ctime_ns / 1e9 if self._stamp is None else 0
             self._stamp, self._changed_at = stamp, now - max(age, 0)
         quiet = now - self._changed_at

@@ -34,7 +34,7 @@ DTYPES = {
 CONVERT = (
     "load it with transformers and call save_pretrained(folder), or write a state_dict with safetensors.torch.save_file"
 )
-IMPOSTORS = {
+OTHER_FILES = {  # by their first bytes
     b"version https://git-lfs": "is a Git LFS pointer, not the weights; run `git lfs pull` in its repository",
     b"PK\x03\x04": f"is a zip archive, as torch.save writes, and pickles are never loaded; {CONVERT}",
     b"\x80\x02\x8a\x0a": f"is a pickle, and pickles are never loaded; {CONVERT}",
@@ -124,7 +124,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 def _diagnose(start: bytes, error: SafetensorError) -> str:
     """Why the library refused a file that begins with these bytes. A header is a length of 8 bytes, then JSON."""
-    for magic, what in IMPOSTORS.items():
+    for magic, what in OTHER_FILES.items():
         if start.startswith(magic):
             return what
     if start[8:9] not in (b"{", b""):

@@ -1,4 +1,4 @@
-"""Configs as people have them: each is followed as transformers follows it, or refused."""
+"""Published and unusual configs: each is read as transformers reads it, or refused."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Every supported type of model, written and judged by transformers."""
+"""Every supported type of model, saved by transformers and compared with it."""
 
 import re
 
@@ -175,11 +175,11 @@ def test_a_wrappers_language_model_is_of_the_type_that_transformers_takes(wrappe
 
 
 @pytest.mark.parametrize("model_type", REFUSED)
-def test_a_refused_type_is_told_the_cause(model_type):
+def test_the_error_for_an_unsupported_type_gives_the_cause(model_type):
     with pytest.raises(SetupError, match=f"{model_type} {REFUSED[model_type]}"):
         Architecture(Config("config.json", {"model_type": model_type}))
 
 
-def test_the_manuals_tables_are_the_loaders():
+def test_the_tables_in_the_docs_are_up_to_date():
     page = PAGE.read_text()
     assert page == updated(page), "run tests/support/models_page.py"

@@ -60,7 +60,7 @@ def test_only_the_shards_of_chosen_modules_are_downloaded_and_only_on_loading(hu
     assert hub.downloaded == {"config.json", INDEX} | needed
 
 
-def test_a_revision_is_a_branch_a_tag_or_a_commit_and_the_commit_is_told(hub, caplog):
+def test_a_revision_is_a_branch_a_tag_or_a_commit_and_the_commit_is_reported(hub, caplog):
     hub.refs["v2"] = NEW
     for source, commit, tensors in (("@v2", NEW, hub.new), (f"@{NEW}", NEW, hub.new), ("", OLD, hub.old)):
         with caplog.at_level(logging.INFO, "gatedffn"):
@@ -77,7 +77,7 @@ def test_a_push_between_finding_and_loading_does_not_mix_two_versions(hub):
 
 
 @pytest.mark.parametrize("fault", [(429, {}), (503, {}), "hang up"])
-def test_a_fault_that_passes_is_waited_out_on_every_request(pushed, fault):
+def test_a_transient_error_is_retried_on_every_request(pushed, fault):
     pushed.fault = once_for_each_file(fault)
     modules = find_modules([REPO])
     pushed.fault = once_for_each_file(fault)
@@ -93,7 +93,7 @@ def test_one_503_does_not_stop_a_start_with_an_empty_cache(hub):
     "fault", [(401, {}), (403, {"X-Error-Code": "GatedRepo"}), (429, {}), (429, {"Retry-After": "300"}), (503, {})]
 )
 @pytest.mark.parametrize("ending", ["", ".safetensors"])
-def test_a_hub_that_refuses_never_leads_to_an_older_commit(pushed, monkeypatch, fault, ending):
+def test_an_error_from_the_hub_never_leads_to_an_older_commit(pushed, monkeypatch, fault, ending):
     monkeypatch.setattr(hub_module, "RETRY_SECONDS", 0.05)
     pushed.fault = lambda name: fault if name.endswith(ending) else None
     with pytest.raises(SetupError, match=WAYS_OUT):
@@ -184,7 +184,7 @@ def test_of_two_saves_in_a_repository_either_can_be_named(hub):
         (REPO, (503, {"Retry-After": "60"}), "responded with 503.* HF_HUB_OFFLINE=1 or @commit"),
     ],
 )
-def test_the_hubs_refusals_are_explained_in_one_line(hub, source, fault, message):
+def test_the_hubs_errors_are_explained_in_one_line(hub, source, fault, message):
     hub.fault = lambda _: fault
     with pytest.raises(SetupError, match=message) as caught:
         find_modules([source])

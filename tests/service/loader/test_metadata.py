@@ -23,13 +23,13 @@ def test_a_key_that_is_wrongly_cased_or_misspelt_is_refused(name, keys):
             check_keys({"format": "pt", key: "5"}, KNOWN)
 
 
-def test_the_notes_of_other_programs_pass():
+def test_the_keys_of_other_programs_are_ignored():
     notes = "format author best bert meta eta zeta betas beta1 beta_2 lora_alpha model type hidden_size version é"
     check_keys(dict.fromkeys([*notes.split(), "", *KNOWN[::2]], "1"), KNOWN)
     check_keys(dict.fromkeys(notes.split(), "1"), KNOWN)
 
 
-def test_a_similar_key_beside_the_right_one_is_a_note():
+def test_a_similar_key_beside_the_right_one_is_ignored():
     check_keys({"activation": "silu", "Activation": "SiLU, as in the paper"}, KNOWN)
 
 

@@ -1,7 +1,8 @@
 import pytest
 
 from gatedffn.errors import SetupError
-from gatedffn.loader import find_modules, is_synthetic
+from gatedffn.loader import find_modules
+from gatedffn.loader.locations import is_synthetic
 from support.checkpoints import write_checkpoint
 
 

@@ -17,7 +17,7 @@ def test_there_is_one_demo_module_for_each_variant():
 
 
 def test_the_demo_weights_never_change():
-    """The docs quote answers that depend on them."""
+    """The docs quote outputs that depend on them."""
     digest = hashlib.sha256()
     for weights in (block.load() for block in demo_modules()):
         for projection in filter(None, (weights.gate, weights.up, weights.down)):
@@ -41,7 +41,7 @@ def test_a_random_module_has_the_variant_sizes_and_dtype_asked_for(source, name,
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_a_random_module_is_seeded_and_keeps_its_answers_near_the_size_of_its_input(dtype):
+def test_a_random_module_is_seeded_and_keeps_its_outputs_near_the_size_of_its_input(dtype):
     first, second = (find_modules([f"{alias}random:swiglu:256x512:{dtype}"])[0].load() for alias in ("", "a="))
     assert first.up.weight.equal(second.up.weight)
     assert not first.up.weight.equal(first.gate.weight)

@@ -1,4 +1,4 @@
-"""Reading safetensors files, judged by the safetensors library."""
+"""Reading safetensors files, compared with the safetensors library."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""The terms in which a family of models is described: its FFN blocks, their tensors and their maths."""
+"""The types that describe a family of models: its FFN blocks, their tensors and their maths."""
 
 from dataclasses import dataclass
 from typing import Any, Literal

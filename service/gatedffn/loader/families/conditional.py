@@ -98,7 +98,7 @@ def prophetnet(config: Config) -> Family:
 
 
 def t5(default: str, config: Config) -> Family:
-    """transformers derives two settings from `feed_forward_proj`, but a config that holds them has the last word."""
+    """transformers derives two settings from `feed_forward_proj`, unless the config holds them."""
     projection = config.get("feed_forward_proj", default)
     activation = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
     gated = config.get("is_gated_act", projection.startswith("gated-"))

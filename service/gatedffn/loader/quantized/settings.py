@@ -1,4 +1,4 @@
-"""Holding a quantization_config to what is known of it, since a setting that is ignored could change the weights."""
+"""Checks that a quantization_config has only known settings, since ignoring one could give wrong weights."""
 
 import json
 from collections.abc import Mapping

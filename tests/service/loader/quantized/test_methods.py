@@ -1,4 +1,4 @@
-"""Which quantised checkpoints are accepted, and what is said of the rest."""
+"""Which quantised checkpoints are accepted, and the errors for the rest."""
 
 import json
 from contextlib import suppress
