@@ -39,9 +39,9 @@ class ExpertsKernel(Protocol):
     def __call__(self, x: Tensor, slots: Tensor, expert_weights: Tensor) -> Tensor:
         """x [rows ≥ 1, d_model], int32 slots and float32 expert_weights [rows, k ≥ 1] → y [rows, d_out] in x's dtype.
 
-        All are contiguous. A slot indexes the experts that are held, and may repeat in a row. A slot of −1 adds
-        nothing, whatever its weight. The weight multiplies the expert's output, bias included; or else its input, if
-        the mixture has `routing_on_input`.
+        All are contiguous, and expert_weights are float64 if x is. A slot indexes the experts that are held, and may
+        repeat in a row. A slot of −1 adds nothing, whatever its weight. The weight multiplies the expert's output, bias
+        included; or else its input, if the mixture has `routing_on_input`.
         """
 
     def expert(self, slot: int) -> Kernel:

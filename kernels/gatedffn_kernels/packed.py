@@ -66,7 +66,8 @@ class PackedExperts(Packed):
             slots = self._device_slots.take((expert_ids.long() + 2).clamp_(0, len(self._slots) - 1)).contiguous()
             not_held = slots == NOT_HELD
             slots, expert_weights = slots.masked_fill(not_held, 0), expert_weights.masked_fill(not_held, torch.nan)
-        return self.kernel(x.contiguous(), slots, expert_weights.float().contiguous())
+        expert_weights = expert_weights.double() if x.dtype == torch.float64 else expert_weights.float()
+        return self.kernel(x.contiguous(), slots, expert_weights.contiguous())
 
     def _checked_slots(self, ids: Array) -> Tensor:
         """In NumPy, whose calls cost a fraction of torch's."""

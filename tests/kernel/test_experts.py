@@ -32,6 +32,11 @@ def test_each_row_is_the_weighted_sum_of_its_clamped_experts(dtype, check):
     check(TENSORS, random_rows(7, 19, dtype=dtype), *random_routes(7, 5, 3), "swish", **GPT_OSS)
 
 
+def test_float64_rows_keep_their_routing_weights_unrounded(check):
+    tensors, (ids, weights) = random_tensors(9, 11, experts=3, dtype=torch.float64), random_routes(4, 3, 2)
+    check(tensors, random_rows(4, 9, dtype=torch.float64), ids, weights.double() / 3)
+
+
 def test_experts_may_be_ungated(check):
     check(random_tensors(19, 45, gated=False, experts=5), random_rows(3, 19), *random_routes(3, 5, 2), "relu2")
 
