@@ -5,6 +5,7 @@ also costs a fraction of numba's `prange`, and any number of threads may enter o
 """
 
 import ctypes
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -32,12 +33,15 @@ _barrier = types.ExternalFunction("torch_GOMP_barrier", types.void())
 
 
 def release_threads() -> None:
-    """Ends the calling thread's helpers, until it next needs them. For a thread that expects to stay idle.
+    """Ends the calling thread's OpenMP pool, until it next needs one. For a thread that expects to stay idle.
 
-    Each calling thread has helpers of its own. While there are more of them than cores, GNU's runtime lets none wait by
-    spinning, so every call has to wake its helpers, and one row on two threads is no faster than on one.
+    Each calling thread has its own pool. While the pools have more threads than there are cores, GNU's runtime lets
+    none wait by spinning, so every call has to wake its pool, and one row on two threads is no faster than on one.
     """
     OPENMP.omp_pause_resource_all(SOFT_PAUSE)
+
+
+os.register_at_fork(before=release_threads)  # a child has none of the pool's threads, and would wait for them forever
 
 
 def parallel(work: Callable[[int, int, Any], None]) -> Callable[..., None]:

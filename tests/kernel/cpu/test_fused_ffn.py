@@ -1,5 +1,6 @@
 import copy
 import gc
+import multiprocessing
 import pickle
 import tracemalloc
 import weakref
@@ -100,16 +101,33 @@ def test_callers_on_several_threads_get_their_own_results():
 def test_released_threads_end_and_come_back_when_needed():
     ffn, x, process = cpu.FFN(silu_weights(256, 1024)), to_array(random_rows(8, 256)), psutil.Process()
 
-    def helpers_of_a_call():
+    def threads_started():
         before = {each.id for each in process.threads()}
         ffn.run(x, False, threads=3)
         return {each.id for each in process.threads()} - before
 
     with ThreadPoolExecutor(1) as caller:
-        assert len(caller.submit(helpers_of_a_call).result()) == 2
-        assert not caller.submit(helpers_of_a_call).result()
+        assert len(caller.submit(threads_started).result()) == 2
+        assert not caller.submit(threads_started).result()
         caller.submit(cpu.release_threads).result()
-        assert len(caller.submit(helpers_of_a_call).result()) == 2
+        assert len(caller.submit(threads_started).result()) == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_computes_on_threads_of_its_own():
+    weights, x = silu_weights(256, 1024), random_rows(8, 256)
+    ffn, expected = cpu.FFN(weights), reference.ffn(weights, x)[0]
+
+    def check():
+        assert_rows_close(to_tensor(ffn.run(to_array(x), False, threads=2)[0]), expected)
+
+    check()
+    child = multiprocessing.get_context("fork").Process(target=check)
+    child.start()
+    child.join(20)
+    child.kill()
+    assert child.exitcode == 0
+    check()
 
 
 def test_read_only_rows_are_taken_as_they_are():
