@@ -8,6 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gatedffn_kernels.errors import InputError
+
 Array = NDArray[Any]
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -24,6 +26,14 @@ _FOREIGN_ARRAYS = {theirs: ours for ours, theirs in _FOREIGN.items()}
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def plain(name: str, tensor: Tensor) -> Tensor:
+    """Detached, and with its values in its own memory, where compiled code reads them. A DTensor, for one, has none."""
+    if tensor.layout != torch.strided or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        kind = type(tensor).__name__ if tensor.layout == torch.strided else f"{tensor.layout} tensor"
+        raise InputError(f"{name} is a {kind}, but must be an ordinary dense tensor")
+    return tensor.detach().resolve_neg()
 
 
 def to_tensor(array: Array) -> Tensor:

@@ -78,10 +78,9 @@ def parameter_gradient(
     limit: float | None = None,
     clamp: ClampMode | None = None,
     up_offset: float | None = None,
-    backend: BackendChoice = "auto",
 ) -> Tensor | None:
     """`dalpha` or `dbeta` in float64, so that those of a tensor's slices can be added up; None if there is neither."""
-    return _Call(x, up, grad, name, alpha, beta, limit, clamp, up_offset, backend).parameter_gradient()
+    return _Call(x, up, grad, name, alpha, beta, limit, clamp, up_offset, "torch").parameter_gradient()
 
 
 def check(
@@ -91,17 +90,25 @@ def check(
     activation, gated = find_variant(name)
     if gated and up is None:
         raise InputError(f"{activation.gated_name} takes gate and up; for x alone use {activation.name}")
-    first = "x" if up is None else "gate"
-    if x.dtype not in FLOATS:
-        raise InputError(f"{first} is {dtype_name(x.dtype)}, but must be one of {', '.join(map(dtype_name, FLOATS))}")
-    for field, other in (("up", up), ("grad", grad)):
-        if other is not None and other.shape != x.shape:
-            raise InputError(f"{field} has shape {list(other.shape)}, but {first} has {list(x.shape)}")
-        if other is not None and other.device != x.device:
-            raise InputError(f"{field} is on {other.device}, but {first} is on {x.device}")
+    check_operands(x, up, grad)
     if activation.parameter is None and alpha is None and beta is None:
         return activation, NO_PARAMETER
     return activation, bind(activation, x.shape[-1] if x.ndim else 1, alpha, beta)
+
+
+def check_operands(x: Tensor, up: Tensor | None, grad: Tensor | None) -> None:
+    """They are floats of one shape, on one device."""
+    first = "x" if up is None else "gate"
+    for name, each in ((first, x), ("up", up), ("grad", grad)):
+        if each is None:
+            continue
+        if each.dtype not in FLOATS:
+            allowed = ", ".join(map(dtype_name, FLOATS))
+            raise InputError(f"{name} is {dtype_name(each.dtype)}, but must be one of {allowed}")
+        if each is not x and each.shape != x.shape:
+            raise InputError(f"{name} has shape {list(each.shape)}, but {first} has {list(x.shape)}")
+        if each is not x and each.device != x.device:
+            raise InputError(f"{name} is on {each.device}, but {first} is on {x.device}")
 
 
 class _Call:
@@ -175,20 +182,20 @@ class _Call:
         slope = self._clamped_slope(self.activation.derivative, gate, up, gate_max, *bounds)
         return slope * ~(gate > gate_max)
 
-    def _clamped_dup(self, gate: Tensor, up: Tensor, gate_max: float, most: float, up_max: float, _: float) -> Tensor:
+    def _clamped_dup(self, gate: Tensor, up: Tensor, gate_max: float, f_max: float, up_max: float, _: float) -> Tensor:
         inside = torch.where(up.isnan(), up, up.abs() <= up_max)
-        return self._clamped_value(gate, inside, gate_max, most, inf, 0.0)
+        return self._clamped_value(gate, inside, gate_max, f_max, inf, 0.0)
 
     def _clamped_slope(
-        self, derivative: Formula, gate: Tensor, up: Tensor, gate_max: float, most: float, *up_bounds: float
+        self, derivative: Formula, gate: Tensor, up: Tensor, gate_max: float, f_max: float, *up_bounds: float
     ) -> Tensor:
-        """The product with a derivative of f in f's place, which is zero where f is past its `most`."""
+        """The product with a derivative of f in f's place, which is zero where f is above `f_max`."""
 
         def slope(x: Tensor, p: Tensor) -> Tensor:
             unclamped = self._kernel(derivative)(x, p)
-            if most == inf:
+            if f_max == inf:
                 return unclamped
-            return torch.where(self._kernel(self.activation.value)(x, p) > most, 0.0, unclamped)
+            return torch.where(self._kernel(self.activation.value)(x, p) > f_max, 0.0, unclamped)
 
         return formulas.gated(slope, gate, up, self.p, gate_max, inf, *up_bounds)
 
@@ -203,7 +210,11 @@ def _apply(formula: Formula, x: Tensor, p: Tensor, factors: Sequence[Tensor | No
 
 def _alike(tensors: Sequence[Tensor | None]) -> list[Tensor]:
     """Those that are present: contiguous, detached and in one dtype."""
-    present = [each.detach() if each.requires_grad else each for each in tensors if each is not None]
+    present = [
+        each.detach().resolve_neg() if each.requires_grad or each.is_neg() else each
+        for each in tensors
+        if each is not None
+    ]
     for each in present[1:]:
         if each.dtype != present[0].dtype:
             dtype = reduce(torch.promote_types, (other.dtype for other in present))

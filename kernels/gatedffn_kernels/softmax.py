@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from gatedffn_kernels import backends
-from gatedffn_kernels.arrays import FLOATS
 from gatedffn_kernels.backends import BackendChoice
+from gatedffn_kernels.elementwise import check_operands
 from gatedffn_kernels.errors import InputError
 from gatedffn_kernels.operators import define, is_watched
 
@@ -52,13 +52,12 @@ def _softmax_dx(x: Tensor, grad: Tensor, axis: int, backend: BackendChoice) -> T
 def check(x: Tensor, axis: int, grad: Tensor | None = None) -> None:
     if not -x.ndim <= axis < x.ndim:
         raise InputError(f"axis is {axis}, but x has {x.ndim} axes")
-    if grad is not None and grad.shape != x.shape:
-        raise InputError(f"grad has shape {list(grad.shape)}, but x has {list(x.shape)}")
+    check_operands(x, None, grad)
 
 
 def _is_fused(backend: BackendChoice, x: Tensor, grad: Tensor | None = None) -> bool:
     dtype = torch.promote_types(x.dtype, x.dtype if grad is None else grad.dtype)
-    return backends.choose(backend, x.device, dtype) == "cpu" and dtype in FLOATS and x.numel() > 0
+    return backends.choose(backend, x.device, dtype) == "cpu" and x.numel() > 0
 
 
 def _fused(axis: int, x: Tensor, grad: Tensor | None = None) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gatedffn_kernels.activations import Activation, find_variant
-from gatedffn_kernels.arrays import FLOATS, dtype_name
+from gatedffn_kernels.arrays import FLOATS, dtype_name, plain
 from gatedffn_kernels.errors import InputError
 from gatedffn_kernels.formats import Projection
 from gatedffn_kernels.parameters import bind
@@ -58,16 +58,14 @@ class Weights:
                 raise InputError(
                     f"{name} is {dtype_name(tensor.dtype)}, but weights are {', '.join(map(dtype_name, FLOATS))}"
                 )
-        if len(devices := {str(tensor.device) for tensor in tensors.values()}) > 1:
-            raise InputError(f"the weights are on {' and '.join(sorted(devices))}, but must share one device")
 
         projections = {}
         for role in ROLES:
             weight, bias = names_of(tensors, role)
             if weight:
-                stored = tensors[weight].detach()
+                stored = plain(weight, tensors[weight])
                 in_out = stored.mT if is_transposed(weight) else stored
-                projections[role] = Projection(in_out, tensors[bias].detach() if bias else None)
+                projections[role] = Projection(in_out, plain(bias, tensors[bias]) if bias else None)
         return cls.of(projections, activation, alpha, beta, clamps)
 
     @classmethod
@@ -82,6 +80,9 @@ class Weights:
         """From projections by role, in any formats. Stacked ones make a mixture, with ids from 0: see `as_part`."""
         shapes = {f"w_{role}": each.shape for role, each in projections.items()}
         spec = spec_of(shapes, activation, clamps=clamps, stacked=any(len(each) == 3 for each in shapes.values()))
+        tensors = (tensor for each in projections.values() for tensor in (each.weight, each.bias) if tensor is not None)
+        if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
+            raise InputError(f"the weights are on {' and '.join(sorted(devices))}, but must share one device")
         floats = {each.weight.dtype for each in projections.values() if each.encoding == "float"}
 
         def widened(each: Projection) -> Projection:

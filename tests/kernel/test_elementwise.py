@@ -3,6 +3,7 @@ from math import inf, nan
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 from gatedffn_kernels import ACTIVATIONS, InputError, UnknownNameError, activate, gradients, reference
 from gatedffn_kernels.elementwise import parameter_gradient
@@ -42,7 +43,7 @@ def assert_elements_close(got, expected, floor=1e-30):
     assert (got.cpu()[expected.abs() <= 1e-30].abs() <= 2e-30).all()
 
 
-def test_every_activation_has_an_independent_judge():
+def test_every_activation_has_a_reference_and_expected_values():
     assert [each.name for each in ACTIVATIONS] == NAMES == list(reference.ACTIVATIONS)
 
 
@@ -157,6 +158,12 @@ def test_an_empty_tensor_gives_an_empty_result(shape):
     assert found["dalpha"].tolist() == [0] * shape[-1]
 
 
+def test_a_view_that_negates_its_memory_keeps_its_sign():
+    x, up, alpha = (torch.tensor(each * 1j).conj().imag for each in (2, 3, 5))
+    assert activate("prelu", x, up, alpha=alpha).item() == -2 * -3 * -5
+    assert activate("prelu", x, alpha=torch.tensor(5j, dtype=torch.complex128).conj().imag).item() == -2 * -5
+
+
 def test_the_gate_decides_among_mixed_dtypes(backend, device):
     y = activate(
         "reglu", torch.tensor([2**-10], device=device).half(), torch.tensor([1e6], device=device), backend=backend
@@ -178,6 +185,8 @@ def test_names_are_matched_as_configs_spell_them(spelling, name):
     [
         ("swiglu", {}, "swiglu takes gate and up"),
         ("silu", {"up": torch.ones(2)}, r"up has shape \[2\], but gate has \[3\]"),
+        ("silu", {"up": torch.ones(3).long()}, "up is int64, but must be one of float32"),
+        ("prelu", {"alpha": TwoTensor(torch.ones(3), torch.ones(3))}, "alpha is a TwoTensor, but must be an ordinary"),
         ("silu", {"beta": 2}, "beta was given, but silu takes no parameter"),
         ("prelu", {}, "prelu needs alpha"),
         ("prelu", {"alpha": torch.ones(2)}, r"alpha has shape \[2\], but prelu takes one value or 3"),

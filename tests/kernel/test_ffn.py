@@ -2,6 +2,7 @@ from math import inf, nan
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 from gatedffn_kernels import FusedFFN, InputError, Weights, reference
 from support.maths import CLAMPS, EXACT, PARAMETERS, assert_rows_close, expected_ffn, random_rows, random_tensors
@@ -65,6 +66,11 @@ def test_strided_inputs_and_weights_are_honoured(check):
     w_gate, w_up = random_rows(24, 10, seed=4).T.chunk(2, dim=-1)
     tensors = {"w_gate": w_gate, "w_up": w_up, "w_down": random_rows(12, 14, seed=5)[:, ::2]}
     check(tensors, random_rows(4, 20).chunk(2, dim=-1)[1])
+
+
+def test_a_view_that_negates_its_memory_keeps_its_sign(check):
+    tensors = {name: (each * 1j).conj().imag for name, each in random_tensors(8, 12, biases=True).items()}
+    check(tensors, (random_rows(2, 8) * 1j).conj().imag)
 
 
 @pytest.mark.parametrize("scale", [1e-8, 1e5])
@@ -176,7 +182,7 @@ def test_a_backward_pass_raises_rather_than_lose_a_gradient():
         y.sum().backward()
 
 
-def test_a_cast_leaves_the_weights_unrounded_and_a_move_is_refused():
+def test_a_cast_leaves_the_weights_unrounded_and_a_move_raises():
     tensors, x = random_tensors(4, 8), random_rows(2, 4)
     ffn = FusedFFN(**tensors, activation="silu").half()
     assert_rows_close(ffn(x), expected_ffn(tensors, "silu", x)[0])
@@ -195,6 +201,9 @@ def test_a_cast_leaves_the_weights_unrounded_and_a_move_is_refused():
         ({"up_proj.weight": torch.ones(8, 4)}, "two names for one tensor"),
         ({"w_up": torch.ones(4, 8, dtype=torch.int8)}, "w_up is int8"),
         ({"w_up": [[1.0]]}, "w_up is a list"),
+        ({"w_up": TwoTensor(torch.ones(4, 8), torch.ones(4, 8))}, "w_up is a TwoTensor, but must be an ordinary"),
+        ({"b_up": torch.ones(8).to_sparse()}, "b_up is a torch.sparse_coo tensor"),
+        ({"w_down": torch.ones(8, 4, device="meta")}, "the weights are on cpu and meta"),
         ({"quantize": "fp8"}, "must be 'int8', 'int4' or None"),
         ({"w_out": torch.ones(1)}, "'w_out' is not one of an FFN's tensors"),
     ],

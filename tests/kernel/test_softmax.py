@@ -46,6 +46,20 @@ def test_a_long_axis_keeps_its_small_terms(axis, backend):
     assert y[0, 0].item() == pytest.approx(float(1 / (1 + 50_256 * mp.exp(-17))), rel=5e-6)
 
 
+@pytest.mark.parametrize(
+    ("x", "grad", "message"),
+    [
+        (torch.ones(2).long(), torch.ones(2), "x is int64"),
+        (torch.ones(2), torch.ones(2).long(), "grad is int64"),
+        (torch.ones(2), torch.ones(3), r"grad has shape \[3\], but x has \[2\]"),
+        (torch.ones(2), torch.ones(2, device="meta"), "grad is on meta, but x is on cpu"),
+    ],
+)
+def test_operands_that_do_not_fit_are_named(x, grad, message):
+    with pytest.raises(InputError, match=message):
+        softmax_dx(x, grad)
+
+
 def test_an_axis_out_of_range_is_named():
     with pytest.raises(InputError, match="axis is 2, but x has 2 axes"):
         softmax(torch.ones(2, 2), 2)
