@@ -64,7 +64,7 @@ class _Fused(torch.nn.Module, Generic[P]):
         self._handle = handle_for(self._packed)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`.to()` and its kin all come here. A cast is harmless, as x's dtype decides; a move would do nothing."""
+        """`.to()`, `.half()` and `.cuda()` call this. A cast is harmless, as x's dtype decides, but a move raises."""
         if (target := fn(torch.empty(0, device=self.device)).device) != self.device:
             name = type(self).__name__
             raise InputError(f"a {name} is packed for {self.device}; build another from weights on {target}")

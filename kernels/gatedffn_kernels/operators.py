@@ -38,7 +38,7 @@ def is_watched(*tensors: Tensor | None) -> bool:
 
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], in_autograd: bool = False) -> Any:
-    """An operator that `run` computes, and whose empty, contiguous results `fake` makes. It refuses forward-mode AD.
+    """An operator that `run` computes, and whose empty, contiguous results `fake` makes. Forward-mode AD raises.
 
     If it is `in_autograd`, a backward pass through it raises. Otherwise its results are detached.
     """

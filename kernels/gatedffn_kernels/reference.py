@@ -1,4 +1,4 @@
-"""The maths stated a second time, in torch's own functions. In float64 it is what the kernels are judged by."""
+"""The maths stated a second time, in torch's own functions. The kernels are compared with it in float64."""
 
 from collections.abc import Callable
 

@@ -1,7 +1,7 @@
 """The weight formats as the CPU kernels read them: how each kind of code lies in a word, and how it is decoded.
 
 Every format is packed into 32-bit words, each with consecutive inputs of one column. A register holds LANES columns.
-To add a format, write its `Code` and give it a row in CODES. The loops are the same for all.
+CODES has the `Code` of each format. The loops are the same for all.
 """
 
 from collections.abc import Callable, Iterator
@@ -110,7 +110,7 @@ class Float16(Code):
         return (widened(self.builder, each, FLOAT16) for each in self._runs(at, LANES))
 
 
-class Pairs(Code):
+class Halves(Code):
     """Two 16-bit values in a word, as the dot products take them."""
 
     bits, is_float = 16, True
@@ -122,7 +122,7 @@ class Pairs(Code):
         yield self.builder.load(at, typ=WORDS)
 
 
-class BFloat16(Pairs):
+class BFloat16(Halves):
     fast_method = BFLOAT16_METHOD
 
     def floats(self, at: ir.Value, zero: ir.Value | None) -> Iterator[ir.Value]:
@@ -313,7 +313,7 @@ class Format:
 
     def expanded(self, method: Method) -> "Format":
         """With codes that `method` takes as they are, and float32 scales."""
-        return Format(Float32 if method == Method.FMA else Pairs, self.scale and torch.float32)
+        return Format(Float32 if method == Method.FMA else Halves, self.scale and torch.float32)
 
     def load_scale(self, builder: ir.IRBuilder, at: ir.Value, column: int) -> ir.Value | None:
         if self.scale is None:

@@ -1,4 +1,4 @@
-"""numba's options, the ways into and between compiled code, and a cache on disk that cannot go stale."""
+"""numba's options, the ways into and between compiled code, and a cache on disk that follows the sources."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress

@@ -51,7 +51,7 @@ from gatedffn_kernels.cpu.threads import parallel
 TEAM_WORK = 1 << 21  # multiply-adds; fewer are done before other threads could help
 READ_ROWS = 2  # reading the weights takes about as long as multiplying this many rows by them
 TEAM_COPY = 1 << 13  # elements of x; fewer are copied before other threads could help
-TOPS_BYTES = 4 * (CHUNK_ROWS + 1)
+STARTS_BYTES = 4 * (CHUNK_ROWS + 1)
 
 _read_plan = reader(Plan)
 
@@ -70,7 +70,7 @@ def _forward(
     A dense call has an `expert`, and only a count in `pairs`. The scratch memory holds a chunk's pairs, and then a
     mixture's y in float32.
     """
-    plan, tops, (count, pair_rows, slots, weights) = _read_plan(address), stack(TOPS_BYTES), pairs
+    plan, starts, (count, pair_rows, slots, weights) = _read_plan(address), stack(STARTS_BYTES), pairs
     up, down, gated = read_matmul(plan.up), read_matmul(plan.down), plan.first != plan.up
     d_model, d_ff, d_out = up.weights.d_in, up.weights.columns, down.weights.columns
     memory, total_rows = ceil_div(address_of(scratch), LINE) * LINE, len(y) if slots else 0
@@ -79,10 +79,10 @@ def _forward(
     clear(total.address, total_rows * total.stride)
     start = 0
     while start < count:
-        rows, segments = _cut_segments(slots, start, count, tops)
+        rows, segments = _cut_segments(slots, start, count, starts)
         work = (rows + READ_ROWS * segments) * ((1 + gated) * d_model + d_out) * d_ff
         team = max(1, threads) if work >= TEAM_WORK else 1
-        chunk = Chunk(plan, memory, start, rows, segments, tops, team, expert, pair_rows, slots, weights, operands)
+        chunk = Chunk(plan, memory, start, rows, segments, starts, team, expert, pair_rows, slots, weights, operands)
         shared, copies = (plan.stages, on_stack(chunk)), rows
         if rows * d_model < TEAM_COPY:  # then threads that are slow to wake hold nothing up
             _run_stages(shared, (rows, 0, 0, 0, 0), 1)
@@ -107,10 +107,10 @@ def _matrix(array: Array, dtype: int) -> Matrix:
 
 
 @inlined
-def _cut_segments(slots: int, start: int, count: int, tops: int) -> tuple[int, int]:
+def _cut_segments(slots: int, start: int, count: int, starts: int) -> tuple[int, int]:
     """The next chunk's pairs and segments. Only an expert with too many pairs for any chunk is cut, in equal parts."""
     rows = segments = 0
-    write_int32(tops, 0, 0)
+    write_int32(starts, 0, 0)
     while start + rows < count:
         first = start + rows
         end = first + 1 if slots else count
@@ -120,7 +120,7 @@ def _cut_segments(slots: int, start: int, count: int, tops: int) -> tuple[int, i
         if rows + size > CHUNK_ROWS:
             break
         rows, segments = rows + size, segments + 1
-        write_int32(tops, segments, rows)
+        write_int32(starts, segments, rows)
     return rows, segments
 
 

@@ -56,10 +56,10 @@ def quantize(floats: int, depth: int, group: int, target: int) -> None:
     """
     at, squares = target + FLAG_BYTES, 0.0
     for start in range(0, depth, group):
-        values, tops = Matrix(floats + 4 * start, 0, min(group, depth - start), FLOAT32), filled(0.0)
+        values, maxima = Matrix(floats + 4 * start, 0, min(group, depth - start), FLOAT32), filled(0.0)
         for column in range(0, values.columns, PANEL):
-            tops = _larger_size(load(values, 0, column), tops)
-        scale = largest(tops) * (1 / INT16_MAX)
+            maxima = _larger_magnitude(load(values, 0, column), maxima)
+        scale = largest(maxima) * (1 / INT16_MAX)
         write_float32(at, 0, scale)
         inverse = filled(1 / max(scale, 1e-37))
         for column in range(0, values.columns, PANEL):
@@ -74,11 +74,11 @@ def quantize(floats: int, depth: int, group: int, target: int) -> None:
 
 
 @traced
-def _larger_size(x: Any, size: Any) -> Any:
-    return where(absolute(x) > size, absolute(x), size)
+def _larger_magnitude(x: Any, magnitude: Any) -> Any:
+    return where(absolute(x) > magnitude, absolute(x), magnitude)
 
 
 @traced
 def _vote(x: Any, signal: Any) -> Any:
-    """NaN for ∞ or NaN."""
+    """Votes sum to 0 or more if enough of its nonzero values exceed `signal`, and to NaN if it has ∞ or NaN."""
     return where(absolute(x) > signal, SIGNAL_SHARE - 1.0, where(x == 0.0, 0.0, -1.0)) + x * 0.0

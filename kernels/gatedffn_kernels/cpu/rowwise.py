@@ -64,14 +64,14 @@ def _softmax(operands: tuple[int, ...], threads: int) -> None:
 def _softmax_rows(stage: int, task: int, operands: Operands) -> None:
     x, grad = operands.x, operands.grad
     for row in range(operands.rows * task // operands.tasks, operands.rows * (task + 1) // operands.tasks):
-        tops, pivots = filled(-inf), filled(0.0)
+        maxima, pivots = filled(-inf), filled(0.0)
         for column in range(0, x.columns, PANEL):
             values = _load_masked(x, row, column)
             if grad.address:
-                pivots = _where_greater(values, tops, load(grad, row, column), pivots)
-            tops = _where_greater(values, tops, values, tops)
-        top = largest(tops)
-        pivot = largest(_where_greater(top, tops, -inf, pivots)) if grad.address else 0.0
+                pivots = _where_greater(values, maxima, load(grad, row, column), pivots)
+            maxima = _where_greater(values, maxima, values, maxima)
+        top = largest(maxima)
+        pivot = largest(_where_greater(top, maxima, -inf, pivots)) if grad.address else 0.0
 
         total = weighted = 0.0
         for start in range(0, x.columns, SUM_SPAN):

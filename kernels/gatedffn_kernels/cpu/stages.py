@@ -1,4 +1,7 @@
-"""The tasks that `forward` shares among threads. Each is `task(stage, number, address of the Chunk)`."""
+"""The tasks that `forward` shares among threads. Each is `task(stage, number, address of the Chunk)`.
+
+A strip is PANEL columns of a projection's output, and a band is some of a segment's rows. A task takes one of each.
+"""
 
 from functools import cache
 from typing import NamedTuple
@@ -32,7 +35,7 @@ PREPARE_X, HIDDEN, PREPARE_HIDDEN, DOWN, COMBINE = range(5)
 
 
 class Stages(NamedTuple):
-    """The address of each one's task."""
+    """The address of each stage's task."""
 
     prepare_x: int
     hidden: int
@@ -70,7 +73,7 @@ class Chunk(NamedTuple):
     start: int  # the number of its first pair
     rows: int  # how many pairs it has
     segments: int
-    tops: int  # the address of int32 [segments + 1]: where each segment starts in the chunk
+    starts: int  # the address of int32 [segments + 1]: where each segment starts in the chunk
     threads: int
     expert: int  # of a dense call
     pair_rows: int  # the addresses of a mixture's `routing.Pairs`; or 0
@@ -131,7 +134,7 @@ def _prepare_row(stage: int, row: int, address: int) -> None:
 
 
 def _compute_strips(stage: int, task: int, address: int) -> None:
-    """Two panels: a strip's gate and up, or two strips. Or a lone strip's one."""
+    """Multiplies by a strip's panels of gate and up. With no gate, it takes one strip, or two if panels are paired."""
     chunk = _read_chunk(address)
     plan = chunk.plan
     addresses = (plan.first, plan.up) if stage == HIDDEN else (plan.down, plan.down)
@@ -139,7 +142,7 @@ def _compute_strips(stage: int, task: int, address: int) -> None:
     bands, strips = bands_of(chunk, first), strips_of(first, gated)
     part, strip = divide(task, strips)
     if bands == 1:
-        top, bottom = read_int32(chunk.tops, part), read_int32(chunk.tops, part + 1)
+        top, bottom = read_int32(chunk.starts, part), read_int32(chunk.starts, part + 1)
     else:
         top, bottom = chunk.rows * part // bands, chunk.rows * (part + 1) // bands
     rows, expert, scratch = bottom - top, _expert_of(chunk, top), chunk.scratch + top * plan.stride

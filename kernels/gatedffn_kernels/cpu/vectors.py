@@ -25,11 +25,7 @@ FLOATS, WORDS = ir.VectorType(F32, PANEL), ir.VectorType(I32, PANEL)
 
 # Compiled code knows a formula by its place in one of these.
 VALUES = tuple(dict.fromkeys(each.value for each in ACTIVATIONS))
-FORMULAS = (
-    *VALUES,
-    *dict.fromkeys(each.derivative for each in ACTIVATIONS),
-    *(each.parameter_derivative for each in ACTIVATIONS if each.parameter and each.parameter.learned),
-)
+FORMULAS = (*VALUES, *dict.fromkeys(each.derivative for each in ACTIVATIONS))
 
 ROUNDER = 1.5 * 2**23 + 127  # adding this rounds to an integer, and leaves it in the low bits as a biased exponent
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gatedffn_kernels.errors import InputError
 from gatedffn_kernels.formats import Groups, Projection
 from gatedffn_kernels.spec import Spec
 from gatedffn_kernels.weights import Weights
@@ -89,7 +90,7 @@ class PackedWeights:
     @classmethod
     def of(cls, weights: Weights) -> "PackedWeights":
         if reason := unsupported(weights):
-            raise ValueError(f"the Triton back end cannot take these weights: {reason}")
+            raise InputError(f"the Triton back end cannot take these weights: {reason}")
         parameter = padded(weights.parameter.float().expand(weights.up.d_out)).contiguous()
         return cls(weights.spec, Packed.of(*weights.projections[:-1]), Packed.of(weights.down), parameter)
 

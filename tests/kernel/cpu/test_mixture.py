@@ -64,7 +64,7 @@ def test_a_skipped_slot_adds_nothing_whatever_its_weight_or_row(dtype):
     assert torch.equal(y, torch.zeros_like(x))
 
 
-def test_a_row_of_nan_spoils_no_other():
+def test_a_row_of_nan_changes_no_other():
     weights, x, (slots, factors) = mixture(2, 33, 21).quantized("int4"), random_rows(9, 33).bfloat16(), routes(9, 4, 2)
     x[4, 7], slots[4, 0] = nan, 1
     y, others = cpu.Experts(weights)(x, slots, factors), torch.arange(9) != 4

@@ -48,9 +48,8 @@ def assert_fit(kernels, arch):
         assert uses(kernel, MATRIX_INSTRUCTION.get(arch, "mma.sync")), which
         assert uses(kernel, "cp.async.bulk.tensor" if kernel["tile"]["tma"] else "cp.async.cg"), which
         assert not any("tf32" in each for each in kernel["instructions"]), which
-        assert not any(re.match(r"(mul|fma|sub|cvt)\S*\.ftz", each) for each in kernel["instructions"]), (
-            which
-        )  # subnormals
+        flushes_subnormals = any(re.match(r"(mul|fma|sub|cvt)\S*\.ftz", each) for each in kernel["instructions"])
+        assert not flushes_subnormals, which
 
 
 @pytest.mark.parametrize("arch", ARCHS)
@@ -58,7 +57,7 @@ def test_every_tile_fits_without_spills_on_tensor_cores_with_asynchronous_loads(
     assert_fit(reports[arch, "tiles"].result(), arch)
 
 
-def test_so_does_every_activation_format_and_dtype(reports):
+def test_every_activation_format_and_dtype_fits_without_spills(reports):
     assert_fit(reports[90, "variants"].result(), 90)
 
 
