@@ -17,7 +17,7 @@ Of a byte's two nibbles, the low one is the even input. Tensors may have any str
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -38,7 +38,7 @@ STORAGE: dict[Encoding, tuple[torch.dtype, ...]] = {
 SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e8m0fnu)
 FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 INT4_ZERO = 8
-SLICE_ELEMENTS = 1 << 21  # of a weight that is dequantised at once
+SLICE_ELEMENTS = 1 << 21  # of a weight that is quantised or dequantised at once
 
 
 @dataclass(frozen=True)
@@ -99,9 +99,7 @@ class Projection:
                 stacked, first = each.map(partial(_room_for, count)), each
             if (each.shape, each.layout) != (first.shape, first.layout):
                 raise InputError(f"a mixture's experts must be stored alike, but one is {first} and another is {each}")
-            for target, source in zip(stacked._tensors, each._tensors, strict=True):
-                if target is not None and source is not None and not target.is_meta:
-                    _bits(target[slot]).copy_(_bits(source))
+            stacked.put(slot, each)
         if stacked is None:
             raise InputError("a mixture needs at least one expert")
         return stacked
@@ -143,6 +141,12 @@ class Projection:
     def map(self, function: Callable[[Tensor], Tensor]) -> "Projection":
         """With `function` applied to each tensor: to move them, or to take experts from their first axis."""
         return self._with([None if each is None else function(each) for each in self._tensors])
+
+    def put(self, index: Any, part: "Projection") -> None:
+        """Copies each of `part`'s tensors into this projection's, at `index`."""
+        for target, source in zip(self._tensors, part._tensors, strict=True):
+            if target is not None and source is not None and not target.is_meta:
+                _bits(target)[index].copy_(_bits(source))
 
     def outputs(self, which: slice) -> "Projection":
         """Some of the columns, as views: the gate's or up's half of a fused weight, for one."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gatedffn_kernels.errors import InputError
-from gatedffn_kernels.formats import FP4_VALUES, INT4_ZERO, Encoding, Groups, Projection, pack_nibbles
+from gatedffn_kernels.formats import FP4_VALUES, INT4_ZERO, SLICE_ELEMENTS, Encoding, Groups, Projection, pack_nibbles
 
 FP8_MAX, FP4_MAX = 448.0, 6.0
 FP8_BLOCK, INT4_GROUP, MXFP4_GROUP, NVFP4_GROUP = 128, 32, 32, 16
@@ -78,11 +79,24 @@ def _nvfp4(weight: Tensor) -> Projection:
     return replace(rounded, scale=overall.squeeze(-1).expand(needed.shape[:-1]))
 
 
+def _in_slices(quantizer: Callable[[Tensor], Projection], weight: Tensor) -> Projection:
+    """Some outputs at a time, which bounds the float32 copies. For a format whose outputs share no scale."""
+    if weight.numel() <= SLICE_ELEMENTS:
+        return quantizer(weight)
+    d_in, d_out = weight.shape
+    step = max(1, SLICE_ELEMENTS // d_in)
+    whole = quantizer(weight[:, :1]).map(lambda each: each.new_empty(d_out, *each.shape[:-1]).movedim(0, -1))
+    for start in range(0, d_out, step):
+        outputs = ..., slice(start, start + step)
+        whole.put(outputs, quantizer(weight[outputs]))
+    return whole
+
+
 QUANTIZERS: dict[str, Callable[[Tensor], Projection]] = {
-    "int8": _int8,
+    "int8": partial(_in_slices, _int8),
     "fp8": _fp8,
-    "int4": _int4,
-    "mxfp4": _mxfp4,
+    "int4": partial(_in_slices, _int4),
+    "mxfp4": partial(_in_slices, _mxfp4),
     "nvfp4": _nvfp4,
 }
 

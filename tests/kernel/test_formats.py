@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import torch
 
-from gatedffn_kernels import FusedExperts, FusedFFN, InputError, Weights, formats
+from gatedffn_kernels import FusedExperts, FusedFFN, InputError, Weights, formats, quantization
 from gatedffn_kernels.arrays import to_array
 from gatedffn_kernels.formats import Groups, Projection
-from gatedffn_kernels.spec import QUANTIZED_FORMATS, ROLES
+from gatedffn_kernels.spec import QUANTIZE, QUANTIZED_FORMATS, ROLES
 from support.maths import assert_rows_close, expected_experts, expected_ffn, random_routes, random_rows, random_tensors
 
 # encoding; the groups' size, width and dtype; whether there are zero points, a scale for each output and an order
@@ -79,13 +79,23 @@ def test_the_projections_of_a_module_may_differ_in_format(layouts, backend, devi
     [("int8", 8, 0.01), ("fp8", 8, 0.03), ("int4", 4.5, 0.09), ("mxfp4", 4.25, 0.125), ("nvfp4", 4.5, 0.1)],
 )
 @pytest.mark.parametrize("size", [1e-20, 1e20])
-def test_quantising_costs_what_a_grid_of_that_many_bits_should(format, bits, error, size):
+def test_quantising_costs_what_a_grid_of_that_many_bits_should(format, bits, error, size, monkeypatch):
+    monkeypatch.setattr(quantization, "SLICE_ELEMENTS", 30_000)
     tensors = {name: size * each for name, each in random_tensors(256, 384, dtype=torch.bfloat16, experts=2).items()}
     tensors["w_up"][0, :, :128] = 0
     weights = Weights.named(tensors, "swiglu", stacked=True).quantized(format)
     assert weights.spec.format == format
     assert 8 * weights.nbytes / (6 * 256 * 384) == pytest.approx(bits, abs=0.15)
     assert (weights.up.dequantize() - tensors["w_up"]).norm() < error * tensors["w_up"].double().norm()
+
+
+@pytest.mark.parametrize("format", QUANTIZE)
+def test_quantising_never_widens_a_whole_large_weight(format):
+    weight = torch.ones(4096, 2049, dtype=torch.bfloat16).mT
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        rounded = quantization.quantize(Projection(weight), format)
+    assert max(each.self_cpu_memory_usage for each in profile.events()) < weight.nbytes
+    assert torch.equal(rounded.dequantize(torch.bfloat16), weight)
 
 
 @pytest.mark.parametrize(("format", "experts"), list(product(QUANTIZED_FORMATS, [None, 3])))
