@@ -8,21 +8,21 @@ from torch import Tensor
 
 from gatedffn_kernels import backends
 from gatedffn_kernels.backends import BackendChoice, ExpertsKernel, Kernel
+from gatedffn_kernels.checked import Checked, CheckedExperts, CheckedFFN
 from gatedffn_kernels.errors import InputError
 from gatedffn_kernels.inference import forward_only
 from gatedffn_kernels.operators import define, handle_for, is_watched, target_of
-from gatedffn_kernels.packed import Packed, PackedExperts, PackedFFN
 from gatedffn_kernels.spec import QUANTIZE, ClampMode, Clamps, Quantize
 from gatedffn_kernels.weights import Weights
 
-P = TypeVar("P", bound=Packed)
+C = TypeVar("C", bound=Checked)
 
 
-class _Fused(torch.nn.Module, Generic[P]):
+class _Fused(torch.nn.Module, Generic[C]):
     """Weights that are packed once, on their own device, so there are no parameters to train, save or move."""
 
     _STACKED: ClassVar[bool]
-    _PACKED: type[P]
+    _CHECKED: type[C]
 
     def __init__(
         self,
@@ -55,13 +55,13 @@ class _Fused(torch.nn.Module, Generic[P]):
             weights = weights.quantized(quantize)
         self.spec, self.device = weights.spec, weights.device
         self.backend, self.fallback = backends.choose_for(backend, weights, self.device)
-        self._packed = self._PACKED(weights, self.backend)
-        self._handle = handle_for(self._packed)
+        self._checked = self._CHECKED(weights, self.backend)
+        self._handle = handle_for(self._checked)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy needs a handle of its own."""
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._handle = handle_for(self._packed)
+        self._handle = handle_for(self._checked)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`.to()`, `.half()` and `.cuda()` call this. A cast is harmless, as x's dtype decides, but a move raises."""
@@ -74,17 +74,17 @@ class _Fused(torch.nn.Module, Generic[P]):
         return f"{self.spec}, backend={self.backend}"
 
 
-class FusedFFN(_Fused[PackedFFN]):
+class FusedFFN(_Fused[CheckedFFN]):
     """y = [f(x·w_gate + b_gate) ⊙ (x·w_up + b_up)]·w_down + b_down, or f(x·w_up + b_up)·w_down + b_down with no gate.
 
     Give the tensors by those names, as [in, out], or give a `Weights`.
     """
 
-    _STACKED, _PACKED = False, PackedFFN
+    _STACKED, _CHECKED = False, CheckedFFN
 
     @property
     def kernel(self) -> Kernel:
-        return self._packed.kernel
+        return self._checked.kernel
 
     def forward(self, x: Tensor) -> Tensor:
         """x [..., d_model] → y [..., d_out], in x's dtype."""
@@ -93,28 +93,28 @@ class FusedFFN(_Fused[PackedFFN]):
             return y
         if x.requires_grad and torch.is_grad_enabled():
             return forward_only(self.forward, x, "FusedFFN")
-        return self._packed.run(x, False)[0]
+        return self._checked.run(x, False)[0]
 
     def with_hidden(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """y, and the input of the down projection [..., d_ff]. Both are outside autograd."""
         if is_watched(x):
             y, hidden = _FFN_WITH_HIDDEN(x, self._handle, self.spec.d_out, self.spec.d_ff)
         else:
-            y, hidden = self._packed.run(x.detach(), True)
+            y, hidden = self._checked.run(x.detach(), True)
         return y, hidden
 
 
-class FusedExperts(_Fused[PackedExperts]):
+class FusedExperts(_Fused[CheckedExperts]):
     """y = Σ_j expert_weights[..., j] · FFN_{expert_ids[..., j]}(x), where each FFN is as `FusedFFN`'s.
 
     Give weights as [experts, in, out] and biases as [experts, out], in any strides, or give a `Weights`.
     """
 
-    _STACKED, _PACKED = True, PackedExperts
+    _STACKED, _CHECKED = True, CheckedExperts
 
     @property
     def kernel(self) -> ExpertsKernel:
-        return self._packed.kernel
+        return self._checked.kernel
 
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         """x [..., d_model], and expert_ids and expert_weights [..., k] → y [..., d_out], in x's dtype.
@@ -129,7 +129,7 @@ class FusedExperts(_Fused[PackedExperts]):
             return forward_only(
                 lambda x: self.forward(x, expert_ids, expert_weights), x, "FusedExperts", expert_weights
             )
-        return self._packed.run(x, expert_ids, expert_weights)
+        return self._checked.run(x, expert_ids, expert_weights)
 
 
 def _empty_rows(x: Tensor, width: int) -> Tensor:

@@ -14,7 +14,7 @@ from gatedffn_kernels.weights import Weights
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
-class Packed:
+class Checked:
     def __init__(self, weights: Weights, backend: BackendName) -> None:
         self.spec, self.device, self.backend = weights.spec, weights.device, backend
 
@@ -29,7 +29,7 @@ class Packed:
             )
 
 
-class PackedFFN(Packed):
+class CheckedFFN(Checked):
     def __init__(self, weights: Weights, backend: BackendName) -> None:
         super().__init__(weights, backend)
         self.kernel = backends.load(backend).FFN(weights)
@@ -45,7 +45,7 @@ class PackedFFN(Packed):
         return tuple(each.view(*x.shape[:-1], -1) for each in outputs)
 
 
-class PackedExperts(Packed):
+class CheckedExperts(Checked):
     def __init__(self, weights: Weights, backend: BackendName) -> None:
         super().__init__(weights, backend)
         self.kernel = backends.load(backend).Experts(weights)
