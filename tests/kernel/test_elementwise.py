@@ -7,7 +7,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from gatedffn_kernels import ACTIVATIONS, InputError, UnknownNameError, activate, gradients, reference
 from gatedffn_kernels.elementwise import parameter_gradient
-from support.maths import CLAMPS, EXACT, PARAMETERS, exact, expected_gated, mp, random_rows, slope
+from support.maths import CLAMPS, EXACT, LIMITS, PARAMETERS, exact, expected_gated, mp, random_rows, slope
 
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 NAMES = list(EXACT)
@@ -15,15 +15,6 @@ NAMES = list(EXACT)
 # Each is exact in bfloat16, and in float16 where that has the range, so one set of mpmath values serves every dtype.
 SIZES = torch.cat([torch.linspace(0, 14, 113), torch.logspace(-4, 2.2, 60)]).bfloat16().half().double()
 POINTS = torch.cat([SIZES, -SIZES])
-
-# f(−∞), f(+∞), f′(−∞), f′(+∞)
-LIMITS = dict.fromkeys(NAMES, (0, inf, 0, 1)) | {
-    "relu2": (0, inf, 0, inf),
-    "leaky_relu": (-inf, inf, 0.2, 1),
-    "prelu": (-inf, inf, 0.25, 1),
-    "sigmoid": (0, 1, 0, 0),
-    "tanh": (-1, 1, 0, 0),
-}
 
 
 @cache

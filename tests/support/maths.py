@@ -1,5 +1,7 @@
 """Expected values: activations from mpmath, and FFNs from torch's own functions in float64."""
 
+from math import inf
+
 import mpmath
 import torch
 import torch.nn.functional as F
@@ -45,6 +47,16 @@ FLOAT64 = {
 }
 
 PARAMETERS = {"leaky_relu": {"alpha": 0.2}, "prelu": {"alpha": 0.25}, "swish": {"beta": 1.702}}
+
+# f(−∞), f(+∞), f′(−∞), f′(+∞), with those parameters
+LIMITS = dict.fromkeys(EXACT, (0, inf, 0, 1)) | {
+    "relu2": (0, inf, 0, inf),
+    "leaky_relu": (-inf, inf, 0.2, 1),
+    "prelu": (-inf, inf, 0.25, 1),
+    "sigmoid": (0, 1, 0, 0),
+    "tanh": (-1, 1, 0, 0),
+}
+
 CLAMPS = [{"limit": 2.0}, {"limit": 2.0, "up_offset": 1.0}, {"limit": 0.75, "clamp": "activation"}, {"up_offset": -0.5}]
 
 
