@@ -1,6 +1,7 @@
 """The Python clients. They import torch only if they are handed a torch tensor."""
 
 import asyncio
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -27,7 +28,7 @@ class Client(Blocking):
         self._pool = blocking.Pool(self.address, timeout)
 
     def start(self, call: Call[T]) -> Callable[[], T]:
-        """Sends the call's first request, and returns what waits for its result. One thread can so use many servers."""
+        """Sends the call's first request, and returns a function that waits for its result, so calls can overlap."""
         return partial(self._finish, call, self._pool.send(next(call)))
 
     def close(self) -> None:
@@ -58,11 +59,10 @@ class AsyncClient(Async):
 
     def __init__(self, url: str, api_key: str | None = None, *, timeout: float = 300, retries: int = 8) -> None:
         super().__init__(url, api_key, timeout, retries)
-        self._pool: nonblocking.Pool | None = None
+        self._thread = threading.local()
 
     async def close(self) -> None:
-        if self._pool and self._pool.loop is asyncio.get_running_loop():
-            self._pool.close()
+        self._pool().close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -71,12 +71,17 @@ class AsyncClient(Async):
         await self.close()
 
     async def _run(self, call: Call[T]) -> T:
-        pool, request = self._pool, next(call)
-        if pool is None or pool.loop is not asyncio.get_running_loop():
-            pool = self._pool = nonblocking.Pool(self.address, self._policy.timeout)
+        pool, request = self._pool(), next(call)
         while True:
             try:
                 request = call.send(await pool.exchange(request))
             except StopIteration as done:
                 return cast(T, done.value)
             await asyncio.sleep(request.pause)
+
+    def _pool(self) -> nonblocking.Pool:
+        """A connection belongs to one event loop, and each thread may run a loop of its own."""
+        pool: nonblocking.Pool | None = getattr(self._thread, "pool", None)
+        if pool is None or pool.loop is not asyncio.get_running_loop():
+            pool = self._thread.pool = nonblocking.Pool(self.address, self._policy.timeout)
+        return pool

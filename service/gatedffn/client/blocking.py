@@ -6,7 +6,6 @@ import socket
 import ssl
 import time
 import weakref
-from contextlib import suppress
 
 from gatedffn.client.http import (
     CONNECT_SECONDS,
@@ -22,11 +21,11 @@ RECEIVE_BYTES = 256 << 10
 
 
 class Connection:
-    """Carries one request at a time. Dropping it closes it, so that an interrupted call leaves no response behind."""
+    """Carries one request at a time. Any failure closes it, even Ctrl-C, so that the server drops the request."""
 
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
-        self.close = weakref.finalize(self, sock.close)
+        self.close = weakref.finalize(self, sock.close)  # for a call that is started and never finished
         self._parser = ResponseParser()
         self._buffer = memoryview(bytearray(RECEIVE_BYTES))
         self._events = select.poll()
@@ -35,14 +34,22 @@ class Connection:
         self._usable_until = 0.0
 
     def send(self, address: Address, request: Request) -> None:
-        # A server may refuse a body and hang up. Its response then says why.
-        with suppress(ConnectionError, ssl.SSLEOFError):
+        try:
             for chunk in address.format(request):
                 self._socket.sendall(chunk)
+        except (ConnectionError, ssl.SSLEOFError):
+            pass  # A server may refuse a body and hang up. Its response then says why.
+        except BaseException:
+            self.close()
+            raise
 
     def receive(self) -> Response:
-        while not (response := self._parser.feed(self._buffer[: self._socket.recv_into(self._buffer)])):
-            pass
+        try:
+            while not (response := self._parser.feed(self._buffer[: self._socket.recv_into(self._buffer)])):
+                pass
+        except BaseException:
+            self.close()
+            raise
         self._usable_until = time.monotonic() + KEEP_ALIVE_SECONDS if self._parser.keep_alive else 0
         return response
 
@@ -72,7 +79,6 @@ class Pool:
         try:
             response = sent.receive()
         except OSError as error:
-            sent.close()
             return error
         self._idle.append(sent)
         return response

@@ -24,6 +24,7 @@ JOINED_BYTES = 64 << 10  # a body up to this size is copied, to share one write 
 CONNECT_SECONDS = 5
 KEEP_ALIVE_SECONDS = 30  # an older idle connection may be one that a firewall has forgotten
 DEFAULT_PORTS = {"http": 80, "https": 443}
+NO_SECRETS = "the URL must not hold a password, a query or a fragment; the key goes in GATEDFFN_API_KEY"
 
 
 class ConnectError(ConnectionError):
@@ -57,18 +58,17 @@ class Address:
     def __init__(self, url: str, api_key: str | None = None) -> None:
         """`api_key` defaults to GATEDFFN_API_KEY."""
         self.url = url.strip()
-        if re.search(r"[?#]|//[^/]*@|^[^/]*@", self.url):
-            raise SetupError(
-                "the URL must not hold a password, a query or a fragment; the key goes in GATEDFFN_API_KEY"
-            )
+        if re.search(r"[?#]|//[^/]*@", self.url):
+            raise SetupError(NO_SECRETS)
         try:
             parts = urlsplit(self.url)
             self.host = (parts.hostname or "").encode("idna").decode()
             self.port = parts.port or DEFAULT_PORTS[parts.scheme]
-            if parts.scheme not in DEFAULT_PORTS or not re.fullmatch(r"[\w.:%-]+", self.host):
+            if parts.scheme not in DEFAULT_PORTS or parts.port == 0 or not re.fullmatch(r"[\w.:%-]+", self.host):
                 raise ValueError
         except (KeyError, ValueError):
-            raise SetupError(f"the URL is {quote(url)}, but must be like http://127.0.0.1:8000") from None
+            malformed = f"the URL is {quote(url)}, but must be like http://127.0.0.1:8000"
+            raise SetupError(NO_SECRETS if "@" in url else malformed) from None  # a password may hold a slash
         self.tls = ssl.create_default_context() if parts.scheme == "https" else None
         self._prefix = escape(parts.path.rstrip("/"), safe="/%:@!$&'()*+,;=")
         host = f"[{self.host}]" if ":" in self.host else self.host
@@ -111,6 +111,8 @@ class ResponseParser:
             return self._end_of_stream()
         try:
             self._parser.feed_data(data)
+        except httptools.HttpParserCallbackError as error:  # httptools wraps whatever a callback raises, even Ctrl-C
+            raise error.__context__ or error from None
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             raise ConnectionError("a response that is not HTTP") from None
         response, self._response = self._response, None
@@ -124,11 +126,9 @@ class ResponseParser:
 
     def on_message_complete(self) -> None:
         status = self._parser.get_status_code()
-        if status >= 200:  # 100 Continue and its kin come before the real response
-            self._response, self.keep_alive = (
-                Response(status, self._headers, self._body),
-                self._parser.should_keep_alive(),
-            )
+        if status >= 200:  # an interim response, such as 100 Continue, is skipped
+            self._response = Response(status, self._headers, self._body)
+            self.keep_alive = self._parser.should_keep_alive()
         self._headers, self._body = {}, bytearray()
 
     def _end_of_stream(self) -> Response:

@@ -1,9 +1,11 @@
 """The methods of both clients. Each is written once, as a `Call`, and a client runs it with its own kind of I/O."""
 
 import os
+import threading
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import replace
 from functools import partial, wraps
+from numbers import Real
 from pathlib import Path
 from typing import (
     Any,
@@ -27,7 +29,7 @@ from gatedffn.client.http import Address, Request
 from gatedffn.client.retries import Call, RetryPolicy
 from gatedffn.client.splitting import Splitter
 from gatedffn.codecs import Array, binary
-from gatedffn.errors import APIError, UnavailableError, UnreachableError
+from gatedffn.errors import APIError, SetupError, UnavailableError, UnreachableError
 from gatedffn_kernels.spec import ClampMode
 
 P = ParamSpec("P")
@@ -80,6 +82,8 @@ def method(make_call: Callable[Concatenate[Any, P], Call[R_co]]) -> Method[P, R_
 
 class Methods(Generic[IO]):
     def __init__(self, url: str, api_key: str | None, timeout: float, retries: int) -> None:
+        if not (isinstance(timeout, Real) and 0 < timeout <= threading.TIMEOUT_MAX):
+            raise SetupError(f"timeout is {timeout!r}, but must be a positive, finite number of seconds")
         self.address = Address(url, api_key)
         self._policy = RetryPolicy(self.address.url, timeout, retries)
         self._splitter = Splitter()
@@ -138,7 +142,7 @@ class Methods(Generic[IO]):
         hidden: bool = False,
         **clamps: Unpack[ClampOptions],
     ) -> Call[Any]:
-        """`ffn`, not yet run."""
+        """`ffn` as a `Call`, for `Client.start`."""
         route = "/ffn" if variant is None else path("/ffn", variant)
         to = target(route, module=module, digest=digest, hidden=hidden or None, **_checked(clamps))
         rows = arrays({"x": x, "expert_ids": expert_ids, "expert_weights": expert_weights})
@@ -269,9 +273,11 @@ class Methods(Generic[IO]):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.address.url!r})"
 
-    def __deepcopy__(self, memo: object) -> Self:
+    def __deepcopy__(self, memo: object = None) -> Self:
         """Copies of a model share its client."""
         return self
+
+    __copy__ = __deepcopy__  # the default goes through __reduce__, which would lose the key
 
     def __reduce__(self) -> tuple[Callable[[], Self], tuple[()]]:
         """A pickle leaves the key out. Whoever loads it needs GATEDFFN_API_KEY."""

@@ -17,7 +17,7 @@ Tensors = dict[str, Array]
 
 class Splitter:
     def __init__(self) -> None:
-        self._most_rows: dict[tuple[str | None, np.dtype], int] = {}  # that fitted, once more did not
+        self._most_rows: dict[tuple[str | None, np.dtype], int] = {}  # the size that worked after a 413
 
     def compute(self, send: Callable[[Tensors], Call[Tensors]], rows: Tensors, kind: str | None) -> Call[Tensors]:
         """`send(rows)`, whose tensors all have the leading axes of `x`. The size that fits a `kind` is remembered."""

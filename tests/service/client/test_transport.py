@@ -1,12 +1,15 @@
 import asyncio
 import copy
+import math
 import os
 import pickle
+import signal
 import socket
 import ssl
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from email.utils import formatdate
 
@@ -16,6 +19,7 @@ import safetensors.numpy
 
 from gatedffn import errors
 from gatedffn.client import AsyncClient, Client
+from gatedffn.client.http import ResponseParser
 from support.mock import Server, mocking
 
 BODY = safetensors.numpy.save({"y": np.array([7.0])})
@@ -164,6 +168,8 @@ def test_a_path_prefix_is_kept(scripted):
         ("http://127.0.0.1:80000", None),
         ("http://me:secret@127.0.0.1:8000", None),
         ("me:secret@127.0.0.1:8000", None),
+        ("http://me:secret/secret@127.0.0.1:8000", None),
+        ("http://127.0.0.1:0", None),
         ("http://127.0.0.1:8000?key=secret", None),
         ("ftp://127.0.0.1:8000", None),
         ("http://127.0.0.1:8000", "secret\nsecret"),
@@ -173,6 +179,12 @@ def test_a_malformed_url_or_key_is_refused_without_showing_a_secret(url, key):
     with pytest.raises(errors.SetupError) as raised:
         Client(url, key)
     assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize("timeout", [None, 0, -1, math.inf, math.nan])
+def test_a_timeout_must_be_a_positive_number(timeout):
+    with pytest.raises(errors.SetupError, match="timeout is"):
+        Client("http://127.0.0.1:8000", timeout=timeout)
 
 
 @pytest.mark.parametrize(
@@ -241,6 +253,37 @@ def test_the_response_to_a_cancelled_call_never_reaches_the_next():
         assert asyncio.run(main(url)).tolist() == [2]
 
 
+def test_ctrl_c_while_a_response_is_parsed_is_raised_and_closes_the_connection(monkeypatch):
+    closed = threading.Event()
+
+    def stall(request):
+        request.answer(200, BODY[:20], {"content-length": len(BODY)})
+        request.rfile.read()
+        closed.set()
+
+    monkeypatch.setattr(ResponseParser, "on_body", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+    with mocking(stall) as url, Client(url, retries=0) as client:
+        with pytest.raises(KeyboardInterrupt) as raised:
+            client.ffn([1])
+        assert closed.wait(5), raised  # its traceback still refers to the connection, as it would in a notebook
+
+
+def test_event_loops_in_two_threads_share_a_client_and_each_keeps_one_connection():
+    ports, turn = set(), threading.Barrier(2)
+
+    async def call(client):
+        async with client:
+            for _ in range(5):
+                await client.ffn([1])
+                turn.wait(5)
+
+    with mocking(lambda request: (ports.add(request.client_address), succeed(request))) as url:
+        client = AsyncClient(url)
+        with ThreadPoolExecutor(2) as threads:
+            list(threads.map(asyncio.run, [call(client), call(client)]))
+    assert len(ports) == 2
+
+
 def test_tls_needs_a_certificate_that_is_trusted(connect, tmp_path, monkeypatch):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     request = "req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
@@ -260,6 +303,6 @@ def test_tls_needs_a_certificate_that_is_trusted(connect, tmp_path, monkeypatch)
 
 def test_a_copy_shares_the_client_and_a_pickle_leaves_the_key_out():
     client = Client("http://127.0.0.1:8000/ffn", "secret")
-    assert copy.deepcopy([client])[0] is client
+    assert copy.deepcopy([client])[0] is copy.copy(client) is client
     assert b"secret" not in pickle.dumps(client)
     assert repr(pickle.loads(pickle.dumps(client))) == "Client('http://127.0.0.1:8000/ffn')"
