@@ -18,6 +18,7 @@ from gatedffn.remote.placement import Share, as_clients, find_candidates, holder
 from gatedffn.remote.swap import check_replaceable, swap
 
 NOT_CONFIG = ("dtype", "torch_dtype", "quantization_config")  # arguments that a config would take as its own
+OTHER_WEIGHTS = ("state_dict", "gguf_file", "key_mapping")  # arguments that would change the FFNs' weights
 
 
 @as_offload_error()
@@ -38,11 +39,20 @@ def from_pretrained(
     import transformers
 
     clients, source = as_clients(client), os.fspath(source)
+    if given := [name for name in OTHER_WEIGHTS if kwargs.pop(name, None) is not None]:
+        raise OffloadError(
+            f"{given[0]} cannot be applied to FFNs on a server; save the model, and serve and load that checkpoint"
+        )
     hub_options = {name: kwargs.pop(name) for name in (*HUB_OPTIONS, "subfolder") if name in kwargs}
     checkpoint = open_checkpoint(source, variant=kwargs.get("variant"), **hub_options)
     config = copy.deepcopy(kwargs.pop("config", None)) or checkpoint.folder
     if not isinstance(config, transformers.PreTrainedConfig):
         own = {name: kwargs.pop(name) for name in NOT_CONFIG if name in kwargs}
+        if kwargs.get("trust_remote_code") and "auto_map" in transformers.PreTrainedConfig.get_config_dict(config)[0]:
+            raise OffloadError(
+                f"from_pretrained cannot check the FFNs in the code of {source}; leave out trust_remote_code to use "
+                "transformers' own code, or load the model yourself and call offload"
+            )
         config, kwargs = transformers.AutoConfig.from_pretrained(config, return_unused_kwargs=True, **kwargs)
         kwargs |= own
     kind = _model_class(config, model_class)

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModel, GenerationConfig
 
 from gatedffn.remote import OffloadError, from_pretrained
-from support.checkpoints import edit_tensors, ffn_blocks, load_model
+from support.checkpoints import edit_config, edit_tensors, ffn_blocks, load_model
 from support.maths import assert_rows_close
 from support.offloading import REPLACEABLE, offloaded, output
 
@@ -68,6 +68,22 @@ def test_other_weights_or_other_maths_than_the_servers_are_refused(client, folde
     edit_tensors(shutil.copytree(folders / "llama", tmp_path / "copy") / "model.safetensors", changed)
     with pytest.raises(OffloadError, match=r"layers\.1\.mlp is not"):
         from_pretrained(tmp_path / "copy", client)
+
+
+def test_weights_from_outside_the_checkpoint_are_refused(client, folders):
+    tuned = load_model(folders / "fine.tuned").state_dict()
+    for name, value in {"state_dict": tuned, "gguf_file": "x.gguf", "key_mapping": {"up_proj": "gate_proj"}}.items():
+        with pytest.raises(OffloadError, match=f"{name} cannot be applied"):
+            from_pretrained(folders / "llama", client, **{name: value})
+
+
+def test_a_checkpoints_own_code_is_never_silently_replaced(client, folders, tmp_path):
+    folder = shutil.copytree(folders / "llama", tmp_path / "copy")
+    assert offloaded(from_pretrained(folder, client, trust_remote_code=True))
+    edit_config(folder, auto_map={"AutoModelForCausalLM": "modeling_llama.LlamaForCausalLM"})
+    assert offloaded(from_pretrained(folder, client))
+    with pytest.raises(OffloadError, match="leave out trust_remote_code"):
+        from_pretrained(folder, client, trust_remote_code=True)
 
 
 def test_ffns_that_are_not_submodules_of_their_own_are_refused(client, folders):
