@@ -10,7 +10,7 @@ LAYERS = 2
 
 
 def save_llama(folder, seed=0, sharded=False):
-    """Gives the tensors. If it is `sharded`, each is in a shard of its own."""
+    """Returns the tensors. If it is `sharded`, each is in a shard of its own."""
     shapes = {"gate_proj": (24, 16), "up_proj": (24, 16), "down_proj": (16, 24)}
     names = {f"model.layers.{n}.mlp.{name}.weight": shape for n in range(LAYERS) for name, shape in shapes.items()}
     tensors = {name: random_rows(*names[name], seed=100 * seed + index) for index, name in enumerate(names)}

@@ -1,4 +1,4 @@
-"""An HTTP server on loopback that answers as a test tells it to."""
+"""An HTTP server on loopback that responds as a test tells it to."""
 
 import contextlib
 import threading

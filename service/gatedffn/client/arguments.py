@@ -15,7 +15,7 @@ from gatedffn.errors import InvalidError
 def path(collection: str, name: str) -> str:
     if not isinstance(name, str):
         raise TypeError(
-            f"a name in {collection} is a string, but a {type(name).__name__} came; check the arguments' order"
+            f"a name in {collection} must be a string, not a {type(name).__name__}; check the arguments' order"
         )
     return f"{collection}/{quote(name, safe='')}"
 
@@ -61,6 +61,6 @@ def _as_array(name: str, value: Any) -> Array:
 
 
 def _is_tensor(value: object) -> bool:
-    """Whoever holds a tensor has imported torch."""
+    """Without importing torch: a caller that has a tensor has already imported it."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)

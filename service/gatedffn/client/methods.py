@@ -280,7 +280,7 @@ class Methods(Generic[IO]):
     __copy__ = __deepcopy__  # the default goes through __reduce__, which would lose the key
 
     def __reduce__(self) -> tuple[Callable[[], Self], tuple[()]]:
-        """A pickle leaves the key out. Whoever loads it needs GATEDFFN_API_KEY."""
+        """A pickle leaves the key out. The process that loads it reads GATEDFFN_API_KEY."""
         policy = self._policy
         return partial(type(self), policy.url, None, timeout=policy.timeout, retries=policy.retries), ()
 

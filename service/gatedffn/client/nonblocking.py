@@ -106,7 +106,7 @@ class Pool:
         self._slots = asyncio.Semaphore(MOST_IN_FLIGHT)
 
     async def exchange(self, request: Request) -> Response | OSError:
-        """A failure is returned, for the retry policy to judge."""
+        """A failure is returned, not raised, so that the retry policy sees it."""
         try:
             async with self._slots:
                 connection = await self.take()

@@ -16,7 +16,7 @@ from gatedffn.errors import GatedFFNError, UnreachableError, error_for
 T = TypeVar("T")
 
 Call = Generator[Request, Response | OSError, T]
-"""A conversation with a server, without its I/O: it yields requests, is sent what became of each, and returns T."""
+"""A call without its I/O. It yields requests, is sent the response or the error for each, and returns T."""
 
 BAD_GATEWAY = 502
 RETRIED = (429, BAD_GATEWAY, 503)
@@ -54,7 +54,7 @@ class RetryPolicy:
                 asked_pause = _retry_after(outcome)
                 may_be_done |= outcome.status == BAD_GATEWAY
             backoff = min(FIRST_PAUSE_SECONDS * 2 ** min(attempt, 16), LONGEST_PAUSE_SECONDS)
-            pause = asked_pause + backoff * random.uniform(0.5, 1)  # so that clients refused together return apart
+            pause = asked_pause + backoff * random.uniform(0.5, 1)  # jitter, so that clients do not retry in step
             if attempt >= self.retries or time.monotonic() + pause > gives_up_at:
                 raise error
             request, attempt = replace(request, pause=pause), attempt + 1

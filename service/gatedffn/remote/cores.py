@@ -2,7 +2,7 @@
 
 After each parallel operation, torch's OpenMP threads spin for milliseconds, on cores that a local server needs next.
 GOMP_SPINCOUNT would stop that, but it is read as torch is imported, and spinning does speed up the model's own work.
-So the threads are put to sleep for just as long as a call to such a server lasts.
+So the threads are put to sleep for the length of each call to such a server.
 """
 
 import ctypes
@@ -22,7 +22,7 @@ PROCESS = os.getpid()  # OpenMP's threads do not survive a fork
 Lock = ctypes.c_int64 * 32  # room for a pthread_rwlock_t
 
 
-def with_helpers_asleep(call: Callable[[], T]) -> T:
+def with_idle_threads_asleep(call: Callable[[], T]) -> T:
     """Makes the call inside a parallel region, whose other threads wait for a lock that this thread holds."""
     if os.getpid() != PROCESS:
         return call()

@@ -46,7 +46,7 @@ class FFN:
             yield from map(some.expert, range(len(some.expert_ids)))
 
     def digest(self, expert_ids: Sequence[int] | None) -> str:
-        """That of a server's module, if it holds this FFN or these of its experts."""
+        """The digest that a served module has if it holds this FFN, or these of its experts."""
         if not expert_ids:
             return self._digests[0]
         return mixture_digest(self.spec, {each: self._digests[each] for each in expert_ids})
@@ -93,13 +93,13 @@ def architecture_of(config: Any) -> Architecture:
 
 
 def position_of(architecture: Architecture, name: str) -> Position | None:
-    """Of the module with this name."""
+    """None unless the name is that of one of the architecture's FFNs."""
     place = architecture.locate(f"{name}.weight")
     return (place.block, place.layer) if place and place.name == name else None
 
 
 def list_ffns(architecture: Architecture, tensors: TensorSource, label: str) -> dict[Position, FFN]:
-    """Those whose tensors are there, in the order of the layers."""
+    """The FFNs whose tensors are present, in the order of the layers."""
     ffns: dict[Position, FFN] = {}
     for name, listed in list_modules(architecture, tensors, label).items():
         with suppress(MissingLayerError):

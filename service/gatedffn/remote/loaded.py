@@ -15,8 +15,8 @@ from gatedffn.remote.checkpoints import open_checkpoint
 from gatedffn.remote.ffns import FFN, ModelTensors, Position, architecture_of, as_offload_error, list_ffns
 from gatedffn.remote.modules import Remote
 from gatedffn.remote.placement import ByPosition, as_clients, find_candidates, holders, place
-from gatedffn.remote.probe import check_maths
 from gatedffn.remote.swap import check_replaceable, swap
+from gatedffn.remote.verification import check_maths
 from gatedffn_kernels import Weights
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from gatedffn.codecs import Array, cast
 from gatedffn.errors import OffloadError
-from gatedffn.remote.cores import with_helpers_asleep
+from gatedffn.remote.cores import with_idle_threads_asleep
 from gatedffn.remote.placement import Share
 from gatedffn_kernels.arrays import to_array, to_tensor
 from gatedffn_kernels.inference import forward_only
@@ -27,7 +27,7 @@ class Remote(nn.Module):
         return ", ".join(f"{share.module} at {share.client.address.url}" for share in self.shares)
 
     def _call(self, compute: Callable[..., Array], x: Tensor, *others: Tensor) -> Tensor:
-        """torch.compile breaks its graph around the call. A tracer would record one call's result as a constant."""
+        """torch.compile breaks its graph here. Tracing raises, as it would record one call's result as a constant."""
         if torch.compiler.is_dynamo_compiling():
             return self._call_uncompiled(compute, x, *others)  # type: ignore[no-any-return]
         if is_watched():
@@ -35,7 +35,7 @@ class Remote(nn.Module):
 
         def run(x: Tensor) -> Tensor:
             call = partial(compute, to_array(x), *map(to_array, others))
-            return to_tensor(with_helpers_asleep(call) if self._shares_cores and x.is_cpu else call()).to(x)
+            return to_tensor(with_idle_threads_asleep(call) if self._shares_cores and x.is_cpu else call()).to(x)
 
         if torch.is_grad_enabled():
             return forward_only(run, x, f"{self.module}, an offloaded FFN,", *others)

@@ -1,4 +1,4 @@
-"""Which server computes each FFN, or each of a mixture's experts. Names find candidates, and digests decide."""
+"""Which server computes each FFN, or each of a mixture's experts. Modules are matched by name, then by digest."""
 
 import logging
 from collections import Counter
@@ -76,7 +76,7 @@ def place(
     matched_clients = {client for client, _ in matches}
     shares: dict[Position, list[Share]] = {}
     absent: list[str] = []
-    faults: list[str] = []
+    incomplete: list[str] = []
     for position, ffn in ffns.items():
         best_first = sorted(
             held[position], key=lambda each: (-len(each.info["expert_ids"] or ()), -matches[each.model])
@@ -92,13 +92,13 @@ def place(
                 "differ; serve the checkpoint and the revision that this model is from, with no edit on either side"
             )
         elif found:
-            faults.append(f"experts {_some(lacking)} of {ffn.name}")
+            incomplete.append(f"experts {_some(lacking)} of {ffn.name}")
         else:
             absent.append(ffn.name)
-    if faults or not shares or (absent and not partial):
-        way_out = ", or pass partial=True to keep whole FFNs local" if absent and shares and not partial else ""
-        names = faults if faults and partial else [*faults, *absent]
-        raise OffloadError(f"no server holds {_some(names)}; serve them from this model's checkpoint{way_out}")
+    if incomplete or not shares or (absent and not partial):
+        advice = ", or pass partial=True to keep whole FFNs local" if absent and shares and not partial else ""
+        names = incomplete if incomplete and partial else [*incomplete, *absent]
+        raise OffloadError(f"no server holds {_some(names)}; serve them from this model's checkpoint{advice}")
     if absent:
         log.warning("No server holds %s, so they stay local", _some(absent))
     return shares

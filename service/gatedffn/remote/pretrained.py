@@ -85,7 +85,7 @@ def from_pretrained(
 
 
 def _model_class(config: Any, given: Any) -> Any:
-    """A concrete class, from that which saved the config, or from a class or an auto class."""
+    """The concrete class for `given`, which may be an auto class. By default it is the class that the config names."""
     import transformers
 
     if given is None:

@@ -86,6 +86,6 @@ def _load_adapter(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _refuse_weights(_: nn.Module, state: Mapping[str, Any], prefix: str, *__: Any) -> None:
-    """`strict=False` would drop them."""
+    """With `strict=False`, `load_state_dict` would silently drop an offloaded FFN's weights."""
     if name := next((name for name in state if name.startswith(prefix)), None):
         raise OffloadError(f"{name} cannot be loaded, as that FFN's weights are on a server")

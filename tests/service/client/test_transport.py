@@ -31,7 +31,7 @@ def succeed(request):
 
 def refuse(status, retry_after=None):
     headers = {"retry-after": retry_after} if retry_after else {}
-    return lambda request: request.answer(status, b'{"code": "any", "detail": "its own words"}', headers)
+    return lambda request: request.answer(status, b'{"code": "any", "detail": "from the server"}', headers)
 
 
 def proxy_page(status):
@@ -78,7 +78,7 @@ def pauses(monkeypatch):
 
 @pytest.mark.parametrize("size", [1, 300_000])
 @pytest.mark.parametrize("fault", [refuse(429), refuse(503), proxy_page(502), proxy_page(503), drop, cut_short])
-def test_a_transient_fault_is_retried_with_the_whole_body(scripted, fault, size, pauses):
+def test_a_transient_error_is_retried_with_the_whole_body(scripted, fault, size, pauses):
     x = np.arange(size, dtype=float)
     with scripted(fault, fault, succeed) as (client, seen):
         assert client.ffn(x).tolist() == [7]
@@ -96,8 +96,8 @@ def test_a_file_is_sent_again_from_its_start(scripted, tmp_path):
 @pytest.mark.parametrize(
     ("status", "kind"), [(422, errors.InvalidError), (500, errors.APIError), (504, errors.DeadlineError)]
 )
-def test_a_lasting_fault_is_not_retried(scripted, status, kind):
-    with scripted(refuse(status), succeed) as (client, _), pytest.raises(kind, match=r"^its own words$"):
+def test_a_permanent_error_is_not_retried(scripted, status, kind):
+    with scripted(refuse(status), succeed) as (client, _), pytest.raises(kind, match=r"^from the server$"):
         client.ffn([1])
 
 
@@ -122,7 +122,7 @@ def test_a_retry_after_past_the_timeout_is_not_waited_for(scripted, pauses):
     assert not pauses
 
 
-def test_a_silent_server_is_given_up_at_the_timeout(scripted):
+def test_a_call_to_a_silent_server_times_out(scripted):
     with scripted(lambda _: None, timeout=0.1) as (client, seen), pytest.raises(errors.UnreachableError, match="time"):
         client.ffn([1])
     assert len(seen) <= 1

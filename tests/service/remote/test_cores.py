@@ -2,16 +2,16 @@ import pytest
 import torch
 
 from gatedffn.client import Client
-from gatedffn.remote.cores import RUNTIME, shares_cores, with_helpers_asleep
+from gatedffn.remote.cores import RUNTIME, shares_cores, with_idle_threads_asleep
 
 
-def test_the_helpers_are_held_during_a_call_and_released_however_it_ends():
+def test_idle_threads_sleep_during_a_call_and_wake_however_it_ends():
     def interrupt():
         raise KeyboardInterrupt
 
-    assert with_helpers_asleep(RUNTIME.omp_get_num_threads) == torch.get_num_threads()
+    assert with_idle_threads_asleep(RUNTIME.omp_get_num_threads) == torch.get_num_threads()
     with pytest.raises(KeyboardInterrupt):
-        with_helpers_asleep(interrupt)
+        with_idle_threads_asleep(interrupt)
     assert RUNTIME.omp_get_level() == 0
     assert torch.ones(1 << 20).sum() == 1 << 20
 

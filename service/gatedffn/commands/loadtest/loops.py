@@ -1,4 +1,4 @@
-"""The two ways of offering load. In a closed loop clients wait for their responses; in an open one nobody does."""
+"""The two ways of offering load. A closed loop waits for responses, and an open loop sends at a fixed rate."""
 
 import asyncio
 import itertools
@@ -13,10 +13,10 @@ from gatedffn.commands.loadtest.plan import Load
 from gatedffn.commands.loadtest.samples import Sample
 from gatedffn.commands.loadtest.tally import Tally
 
-REFUSALS = (429, 503)
+REFUSED_STATUSES = (429, 503)
 MOST_IN_FLIGHT = 1000  # in an open loop; later requests wait in the tester, and that counts in their latency
-LAST_CALL_SECONDS = 0.1  # after an open loop's end, for requests that are a little behind
-PAUSE_SECONDS = 0.01  # a closed loop's client rests after a refusal, or it would spin
+GRACE_SECONDS = 0.1  # after an open loop's end, for requests that are a little behind
+PAUSE_SECONDS = 0.01  # a closed loop's client pauses after an error, or it would spin
 
 
 class Driver:
@@ -58,18 +58,18 @@ class Driver:
                 planned = tally.began + number / rate
                 await sleep(planned - perf_counter())
                 is_blocked = slots.locked()
-                tally.held_up += is_blocked
+                tally.waited += is_blocked
                 await slots.acquire()
-                if (now := perf_counter()) > tally.began + seconds + LAST_CALL_SECONDS:
+                if (now := perf_counter()) > tally.began + seconds + GRACE_SECONDS:
                     break
-                if is_blocked:  # the delay so far is the server's doing
+                if is_blocked:  # the server caused the delay so far, not the tester
                     unblocked = now
                 tally.lags.add(now - max(planned, unblocked))
                 tally.unsent -= 1
                 tasks.create_task(request(planned))
 
     def _samples(self, phase: float) -> Iterator[Sample]:
-        """Without end, from this share of the way through the rounds and the layers: real clients are not in step."""
+        """An endless cycle. `phase`, from 0 to 1, sets its first round and layer, as real clients are not in step."""
         rounds, layers = len(self._rounds), len(self._rounds[0])
         for step in itertools.count(int(phase * rounds) * layers + int(phase * layers)):
             yield self._rounds[step // layers % rounds][step % layers]
@@ -89,7 +89,7 @@ class Driver:
             raise
         tally.last_response = perf_counter()
         self._pool.give_back(connection)
-        if status in REFUSALS:
+        if status in REFUSED_STATUSES:
             tally.refused += 1
         elif status != 200:
             tally.failures[f"status {status}"] += 1
@@ -103,7 +103,7 @@ class Driver:
 
 @contextmanager
 def _fine_sleep() -> Iterator[Callable[[float], Awaitable[None]]]:
-    """The event loop's timers keep to whole milliseconds, and many responses take less. An alarm is finer."""
+    """Sleeps on SIGALRM. The event loop's timers round to whole milliseconds, and many responses take less."""
     loop, alarm = asyncio.get_running_loop(), asyncio.Event()
 
     async def sleep(seconds: float) -> None:

@@ -11,15 +11,15 @@ from gatedffn.commands.loadtest.tally import Tally
 
 BUSY_CORE = 0.9
 NOTICEABLE_LAG_MS = 1
-HELD_SHARE = 0.99  # of a stage's requests must be served, for the server to have held its load
-HELD_OVERRUN = 0.05  # of an open loop's length may go to clearing a backlog after its end
+SUSTAINED_SHARE = 0.99  # the share of a stage's requests that must be served
+SUSTAINED_OVERRUN = 0.05  # the time to clear an open loop's backlog, as a share of the stage's length
 
 
 class Stage(Struct, frozen=True):
     loop: Literal["closed", "open"]
     level: float  # clients, or planned requests/s
     seconds: float
-    requests_per_second: float  # this, the rows and the latencies count right responses alone
+    requests_per_second: float  # the rates and the latencies count only right responses
     rows_per_second: float
     tokens_per_second: float | None  # in a walk: rows that have passed every module
     p50_ms: float | None
@@ -36,7 +36,7 @@ class Stage(Struct, frozen=True):
     tester_cpu: float
     tester_lag_p99_ms: float | None
     tester_is_limit: bool
-    held: bool  # whether the server kept up with this load
+    sustained: bool  # whether the server kept up with this load
 
     @property
     def load(self) -> Load:
@@ -66,17 +66,17 @@ class Results(Struct, frozen=True):
 
     @property
     def best(self) -> Stage | None:
-        """The stage with the highest throughput, of those whose load was held."""
-        held = [stage for stage in self.stages if stage.held]
-        return max(held, key=lambda stage: stage.requests_per_second, default=None)
+        """The stage with the highest throughput, of those whose load was sustained."""
+        sustained = [stage for stage in self.stages if stage.sustained]
+        return max(sustained, key=lambda stage: stage.requests_per_second, default=None)
 
     @property
     def verdict(self) -> tuple[Literal["Passed", "Overloaded"], str]:
         """For a test with no faults."""
         right = f"{sum(stage.right for stage in self.stages):,} responses match the idle server's."
-        servers_fault = [stage for stage in self.stages if stage.refused or not stage.tester_is_limit]
-        if lost := [str(stage.load) for stage in servers_fault if not stage.held]:
-            return "Overloaded", f"The server did not hold {' or '.join(lost)}. Its {right}"
+        server_bound = [stage for stage in self.stages if stage.refused or not stage.tester_is_limit]
+        if lost := [str(stage.load) for stage in server_bound if not stage.sustained]:
+            return "Overloaded", f"The server did not sustain {' or '.join(lost)}. Its {right}"
         return "Passed", f"All {right}"
 
 
@@ -89,7 +89,7 @@ def summarise(
     lag = tally.lags.milliseconds(99)
     # An open loop may fill its core and still be on time: it does more in each turn as the rate grows.
     is_late = lag is not None and p99 is not None and lag > max(NOTICEABLE_LAG_MS, p99 / 4)
-    fell_behind = is_late or (tally.unsent > 0 and not tally.held_up)
+    fell_behind = is_late or (tally.unsent > 0 and not tally.waited)
     requests = tally.right + tally.wrong + tally.refused + tally.failures.total() + tally.unsent
     backlog_seconds = seconds - plan.seconds - (least or 0) / 1e3 if load.loop == "open" else 0
     return Stage(
@@ -113,12 +113,13 @@ def summarise(
         tester_cpu=tally.tester_cpu,
         tester_lag_p99_ms=lag,
         tester_is_limit=fell_behind if load.loop == "open" else tally.tester_cpu > BUSY_CORE,
-        held=tally.right >= max(1, HELD_SHARE * requests) and backlog_seconds <= HELD_OVERRUN * plan.seconds,
+        sustained=tally.right >= max(1, SUSTAINED_SHARE * requests)
+        and backlog_seconds <= SUSTAINED_OVERRUN * plan.seconds,
     )
 
 
 def find_warnings(stages: Sequence[Stage]) -> Iterator[str]:
-    """What keeps a figure from meaning what it seems to."""
+    """Reasons why a stage's figures may mislead."""
     for stage in stages:
         if stage.tester_is_limit:
             lag = stage.tester_lag_p99_ms
@@ -128,10 +129,10 @@ def find_warnings(stages: Sequence[Stage]) -> Iterator[str]:
                 f"It used {stage.tester_cpu:.0%} of a core{late}."
             )
         if stage.unsent:
-            yield f"{stage.load}: this rate was not kept up. {stage.unsent:,} of {stage.requests:,} were never sent."
-        if stage.refused and not stage.held:
+            yield f"{stage.load}: this rate was not sustained. {stage.unsent:,} of {stage.requests:,} were never sent."
+        if stage.refused and not stage.sustained:
             yield f"{stage.load}: the server refused {stage.refused:,} of {stage.requests:,} requests."
-        elif stage.right == stage.requests > 0 and not stage.held:
+        elif stage.right == stage.requests > 0 and not stage.sustained:
             yield f"{stage.load}: a backlog built up, as only {stage.requests_per_second:,.1f} requests/s were served."
 
 

@@ -98,7 +98,7 @@ def _run_stage(plan: Plan, load: Load, address: Address, rounds: list[list[Sampl
         return driver.tally
 
     before = _read_metrics(plan)
-    gc.freeze()  # or a collection that walks everything imported would pass for the server's p99.9
+    gc.freeze()  # a collection that scans every imported object would show in the p99.9
     tally = uvloop.run(offer())
     gc.unfreeze()
     stage = summarise(plan, load, tally, before, _read_metrics(plan), len(rounds[0]))
@@ -107,7 +107,7 @@ def _run_stage(plan: Plan, load: Load, address: Address, rounds: list[list[Sampl
 
 
 def _read_metrics(plan: Plan) -> dict[str, float]:
-    """Summed over labels. Empty if there are none to be had: a proxy may hide them, and the server may have died."""
+    """Summed over labels. Empty if they cannot be read: a proxy may hide them, and the server may have died."""
     totals: dict[str, float] = {}
     with suppress(GatedFFNError, ValueError), Client(plan.url, timeout=plan.timeout, retries=0) as client:
         for family in text_string_to_metric_families(client.metrics()):
@@ -117,7 +117,7 @@ def _read_metrics(plan: Plan) -> dict[str, float]:
 
 
 def _check_writable(path: Path | None) -> None:
-    """Now, and not once the test has run."""
+    """Checked first, so that a long test's results are not lost."""
     if path and not (os.access(path, os.W_OK) if path.exists() else os.access(path.parent, os.W_OK | os.X_OK)):
         raise SetupError(f"cannot write {path}: its folder must exist and be writable")
 

@@ -18,7 +18,7 @@ from gatedffn_kernels.tolerances import tolerance
 MOST_SAMPLES = 2048
 MOST_SECONDS = 2
 MOST_BYTES = 256 << 20
-FEWEST_PER_MODULE = 2  # or one request's response could pass for another's
+FEWEST_PER_MODULE = 2  # with one sample, a response sent to the wrong request would look right
 
 MOST_ELEMENTS = 1 << 27
 USUAL_TOP_K = 8
@@ -33,7 +33,7 @@ class Sample:
     tolerance: float
 
     def accepts(self, body: bytearray) -> bool:
-        """Whether each row is as near to the idle server's as two right responses must be."""
+        """Whether each row is within the tolerance of the idle server's."""
         if body == self.idle_body:
             return True
         y = _read_y(body, self.is_binary)
@@ -52,12 +52,12 @@ def gather(client: Client, plan: Plan, modules: Sequence[Info]) -> list[list[Sam
         raise SetupError(f"--rows is {plan.rows}, but the most for this test is {most_rows}")
     random, ends_at = np.random.default_rng(0), time.monotonic() + min(MOST_SECONDS, plan.seconds)
     rounds: list[list[Sample]] = []
-    held = 0
+    held_bytes = 0
     while len(rounds) < FEWEST_PER_MODULE or (
-        (len(rounds) + 1) * len(modules) <= MOST_SAMPLES and held < MOST_BYTES and time.monotonic() < ends_at
+        (len(rounds) + 1) * len(modules) <= MOST_SAMPLES and held_bytes < MOST_BYTES and time.monotonic() < ends_at
     ):
         rounds.append([_sample(client, plan, module, random) for module in modules])
-        held += sum(len(each.message) + len(each.idle_body) + each.idle_y.nbytes for each in rounds[-1])
+        held_bytes += sum(len(each.message) + len(each.idle_body) + each.idle_y.nbytes for each in rounds[-1])
     return rounds
 
 
@@ -90,7 +90,7 @@ def _sample(client: Client, plan: Plan, module: Info, random: np.random.Generato
 
 
 def _routes(mixture: Info, rows: int, k: int, random: np.random.Generator) -> dict[str, Array]:
-    """As a balanced router's, over the whole layer. A slot whose expert is on another server is skipped."""
+    """Experts drawn evenly from the whole layer. A slot whose expert is on another server is skipped."""
     ids = np.ascontiguousarray(random.random((rows, mixture["experts"]), np.float32).argsort()[:, :k], np.int32)
     ids[~np.isin(ids, mixture["expert_ids"])] = -1
     return {"expert_ids": ids, "expert_weights": random.dirichlet(np.ones(k), rows).astype(np.float32)}

@@ -1,4 +1,4 @@
-"""What became of a stage's requests, counted as they end."""
+"""The outcomes of a stage's requests, counted as they end."""
 
 import math
 from collections import Counter
@@ -19,7 +19,7 @@ class Durations:
         self._counts[round(BUCKETS_PER_E * math.log(max(seconds, 1e-6)))] += 1
 
     def milliseconds(self, percentile: float) -> float | None:
-        """The least duration that this share of them do not exceed."""
+        """The nearest-rank percentile."""
         buckets, rank = sorted(self._counts), round(self._counts.total() * percentile / 100, 6)
         for bucket, seen in zip(buckets, accumulate(map(self._counts.__getitem__, buckets)), strict=True):
             if seen >= rank:
@@ -34,7 +34,7 @@ class Tally:
     refused: int = 0
     failures: Counter[str] = field(default_factory=Counter)  # by cause
     unsent: int = 0  # planned, but still waiting their turn when the stage ended
-    held_up: int = 0  # had to wait for the server to respond to an earlier one
+    waited: int = 0  # had to wait for the server to respond to an earlier one
     latencies: Durations = field(default_factory=Durations)  # of the right responses
     lags: Durations = field(default_factory=Durations)  # how late the tester itself was in starting requests
     began: float = field(default_factory=perf_counter)

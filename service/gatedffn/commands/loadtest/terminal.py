@@ -39,7 +39,7 @@ def print_verdict(results: Results) -> None:
         print(*results.verdict, sep=": ")
     if best := results.best:
         rate, p99 = figure(best.requests_per_second), figure(best.p99_ms)
-        print(f"Highest throughput held: {rate} requests/s at {best.load}, with a p99 of {p99} ms.")
+        print(f"Highest sustained throughput: {rate} requests/s at {best.load}, with a p99 of {p99} ms.")
 
 
 async def show_progress(load: Load, seconds: float, tally: Tally) -> None:

@@ -21,7 +21,7 @@ MODULE = {
 }
 
 
-def answer(request, y):
+def send_y(request, y):
     if request.headers["content-type"] == "application/json":
         request.answer(200, json.dumps({"y": y.tolist(), "shape": y.shape}).encode())
     else:
@@ -32,7 +32,7 @@ def answer(request, y):
 def against():
     """Load-tests a server whose module doubles its input.
 
-    Under load it calls `fault(request, y, number)`, and answers with what that returns unless it is None.
+    Under load it calls `fault(request, y, number)`, and responds with what that returns unless it is None.
     """
 
     def test(fault=lambda request, y, number: y, *, names=("twice",), described=None, delay=0, **flags):
@@ -53,7 +53,7 @@ def against():
                 counts["load"] += 1
                 y = fault(request, y, counts["load"])
                 time.sleep(delay)
-            return None if y is None else answer(request, y)
+            return None if y is None else send_y(request, y)
 
         loads = {} if "rate" in flags else {"concurrency": [1]}
         with mocking(respond) as url:

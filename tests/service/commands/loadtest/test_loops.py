@@ -38,7 +38,7 @@ def test_a_closed_loop_keeps_one_request_in_flight_for_each_client(against):
     assert stage.rows_per_second == pytest.approx(3 * stage.requests_per_second)
 
 
-def test_an_open_loop_keeps_to_its_plan_whether_or_not_answers_come(against):
+def test_an_open_loop_keeps_to_its_plan_whether_or_not_responses_come(against):
     everyone, arrivals = threading.Barrier(4), []
 
     def hold(request, y, number):
@@ -56,14 +56,14 @@ def test_an_open_loop_counts_the_wait_for_a_turn_as_latency(against, monkeypatch
     results = against(one_at_a_time(0.05), rate=[200], seconds=0.5, max_p99_ms=1e6)
     stage = results.stages[0]
     assert stage.right + stage.unsent == 100
-    assert stage.p99_ms > 300  # though no answer took much over 50 ms
+    assert stage.p99_ms > 300  # though no response took much over 50 ms
     assert not stage.tester_is_limit
-    assert "not kept up" in results.warnings[0]
+    assert "not sustained" in results.warnings[0]
     assert "never sent, so --max-p99-ms is missed" in results.faults[0]
 
 
 @pytest.mark.parametrize("status", [429, 503])
-def test_refusals_are_counted_apart_and_never_repeated(against, status):
+def test_refused_requests_are_counted_apart_and_never_repeated(against, status):
     bodies = []
 
     def refuse(request, y, number):
@@ -99,7 +99,7 @@ def test_a_server_that_closes_each_connection_loses_no_request(against):
 
 
 @pytest.mark.parametrize("load", [{"concurrency": [3]}, {"rate": [30]}])
-def test_a_server_that_never_answers_is_given_up(against, load):
+def test_requests_to_a_server_that_never_responds_time_out(against, load):
     results = against(lambda *_: None, timeout=0.5, **load)
     stage = results.stages[0]
     assert stage.failures == {"no response within --timeout": 3 - stage.unsent}
@@ -113,9 +113,12 @@ def test_a_tester_that_falls_behind_says_so(against, monkeypatch):
     assert "the load tester itself was the limit" in results.warnings[0]
 
 
-def test_a_rate_that_builds_a_backlog_is_not_held_though_every_request_is_served(against):
+def test_a_rate_that_builds_a_backlog_is_not_sustained_though_every_request_is_served(against):
     results = against(one_at_a_time(0.02), rate=[2, 100], seconds=0.5)
-    assert [(stage.held, stage.right == stage.requests) for stage in results.stages] == [(True, True), (False, True)]
+    assert [(stage.sustained, stage.right == stage.requests) for stage in results.stages] == [
+        (True, True),
+        (False, True),
+    ]
     assert (results.verdict[0], results.best.level) == ("Overloaded", 2)
 
 

@@ -33,7 +33,7 @@ def test_the_page_loads_nothing_and_a_servers_text_stays_text(against, tmp_path,
     assert "\x1b" not in capsys.readouterr().out
 
 
-def test_a_test_with_no_right_answer_still_has_a_page(against, tmp_path):
+def test_a_test_with_no_right_response_still_has_a_page(against, tmp_path):
     against(lambda request, *_: request.answer(429), report=tmp_path / "page.html")
     assert "no request was served" in (tmp_path / "page.html").read_text()
 
@@ -47,10 +47,10 @@ def test_a_load_that_was_mostly_refused_is_neither_passed_nor_the_headline(again
         return y if ports.index(request.client_address) < 5 else request.answer(429)
 
     results = against(serve_few, concurrency=[1, 16], delay=0.02, seconds=0.3, report=tmp_path / "page.html")
-    held, overloaded = results.stages
-    assert overloaded.requests_per_second > held.requests_per_second
-    assert (held.held, overloaded.held) == (True, False)
+    light, overloaded = results.stages
+    assert overloaded.requests_per_second > light.requests_per_second
+    assert (light.sustained, overloaded.sustained) == (True, False)
     for shown in ((tmp_path / "page.html").read_text(), capsys.readouterr().out):
         assert "Passed" not in shown
-        assert "did not hold 16 clients" in shown
-        assert re.search("Highest throughput held.* at 1 client", shown)
+        assert "did not sustain 16 clients" in shown
+        assert re.search("Highest sustained throughput.* at 1 client", shown)

@@ -10,7 +10,7 @@ ONE_CLIENT = Load("closed", 1)
 
 
 def stage(seconds=(0.01,) * 100, before=None, after=None, **counts):
-    """A stage of five seconds, with a right answer for each of these latencies."""
+    """A stage of five seconds, with a right response for each of these latencies."""
     tally = Tally(right=len(seconds), **counts)
     for each in seconds:
         tally.latencies.add(each)
@@ -35,7 +35,7 @@ def test_a_threshold_fails_only_when_it_is_missed(flag, met, missed):
     assert f"--{flag.replace('_', '-')} is {missed}" in fault
 
 
-def test_a_stage_of_nothing_but_refusals_fails():
+def test_a_stage_of_nothing_but_refused_requests_fails():
     assert list(find_faults(Plan(URL), [stage([], refused=5)])) == ["1 client: no request was served."]
 
 

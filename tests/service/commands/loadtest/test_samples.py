@@ -24,13 +24,13 @@ def spoil(value):
     ],
     ids=["just past the tolerance", "NaN", "rows swapped", "rows missing", "another shape"],
 )
-def test_one_wrong_answer_fails_the_test(against, change, encoding):
+def test_one_wrong_response_fails_the_test(against, change, encoding):
     results = against(lambda _, y, number: change(y) if number == 1 else y, rows=50, encoding=encoding)
     assert (results.passed, results.stages[0].wrong) == (False, 1)
     assert "were wrong" in results.faults[0]
 
 
-def test_the_answer_to_another_request_is_wrong(against):
+def test_the_response_to_another_request_is_wrong(against):
     ys = []
 
     def previous(request, y, number):
@@ -42,7 +42,7 @@ def test_the_answer_to_another_request_is_wrong(against):
     assert stage.wrong > 0
 
 
-def test_an_undecodable_answer_is_wrong(against):
+def test_an_undecodable_response_is_wrong(against):
     stage = against(lambda request, *_: request.answer(200, b"<html>")).stages[0]
     assert stage.right == 0 < stage.wrong
 
@@ -56,7 +56,7 @@ def test_bits_may_vary_under_load_within_the_promised_accuracy(against, device, 
     assert results.passed == passes
 
 
-def test_an_idle_answer_of_the_wrong_shape_stops_the_test(against):
+def test_an_idle_response_of_the_wrong_shape_stops_the_test(against):
     with pytest.raises(APIError, match="not 1 × 5 finite numbers"):
         against(described={"d_out": 5})
 

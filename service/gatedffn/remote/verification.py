@@ -10,7 +10,7 @@ from gatedffn.remote.ffns import FFN
 from gatedffn_kernels import reference
 from gatedffn_kernels.tolerances import tolerance
 
-SCALES = (0.1, 0.3, 1.0, 3.0, 10.0, 30.0)  # of the rows, so that some meet the activation's bend and some its clamp
+SCALES = (0.1, 0.3, 1.0, 3.0, 10.0, 30.0)  # of the rows, to reach the activation's nonlinear part and any clamp
 ROWS_PER_SCALE = 2
 
 
@@ -44,7 +44,7 @@ def check_maths(module: nn.Module, ffn: FFN) -> None:
 
 
 def _forward(module: nn.Module, ffn: FFN, x: Tensor) -> object:
-    """Through `forward`, so that the caller's hooks do not see the probe."""
+    """Through `forward`, so that the caller's hooks do not see these rows."""
     if (experts := ffn.spec.experts) and ffn.spec.routing_on_input:
         return module.forward(x.repeat(experts, 1))[: len(x)]
     if experts:
