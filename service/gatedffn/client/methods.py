@@ -1,11 +1,10 @@
 """The methods of both clients. Each is written once, as a `Call`, and a client runs it with its own kind of I/O."""
 
+import math
 import os
-import threading
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import replace
 from functools import partial, wraps
-from numbers import Real
 from pathlib import Path
 from typing import (
     Any,
@@ -82,7 +81,7 @@ def method(make_call: Callable[Concatenate[Any, P], Call[R_co]]) -> Method[P, R_
 
 class Methods(Generic[IO]):
     def __init__(self, url: str, api_key: str | None, timeout: float, retries: int) -> None:
-        if not (isinstance(timeout, Real) and 0 < timeout <= threading.TIMEOUT_MAX):
+        if not (timeout and 0 < timeout < math.inf):
             raise SetupError(f"timeout is {timeout!r}, but must be a positive, finite number of seconds")
         self.address = Address(url, api_key)
         self._policy = RetryPolicy(self.address.url, timeout, retries)
