@@ -41,7 +41,9 @@ ByPosition = dict[Position, list[Served]]
 
 
 def as_clients(clients: Client | Sequence[Client]) -> list[Client]:
-    found: list[Any] = list(clients) if isinstance(clients, list | tuple) and clients else [clients]
+    found: list[Any] = list(clients) if isinstance(clients, list | tuple) else [clients]
+    if not found:
+        raise OffloadError("the list of clients is empty")
     for each in found:
         if not isinstance(each, Client):
             raise TypeError(f"a model takes a gatedffn.client.Client or a list of them, not a {type(each).__name__}")

@@ -145,6 +145,28 @@ def test_the_other_gelu_is_noticed_in_the_config_or_in_the_code(client, folders,
     assert_refused(model, client, r"h\.1\.mlp does not compute the gelu_tanh FFN")
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "reweigh",
+    [lambda ids, weights: weights * (ids != 3), lambda ids, weights: weights / weights.sum(1, keepdim=True)],
+    ids=["an expert switched off", "renormalised"],
+)
+def test_code_that_changes_the_routing_inside_the_experts_is_refused(client, folders, reweigh, dtype):
+    model = load_model(folders / "mixtral", dtype)
+    experts = model.model.layers[1].mlp.experts
+    experts.forward = lambda x, ids, weights, forward=experts.forward: forward(x, ids, reweigh(ids, weights))
+    assert_refused(model, client, r"layers\.1\.mlp\.experts does not compute")
+
+
+def test_outputs_that_underflow_float16_are_not_taken_for_patched_code(client):
+    model = tiny_model("llama", d_ff=13, num_hidden_layers=1).half()
+    mlp = model.model.layers[0].mlp
+    for parameter in mlp.parameters():
+        parameter.data /= 100
+    client.put_module("small.model.layers.0.mlp", mlp.state_dict(), "swiglu")
+    assert offloaded(offload(model, client))
+
+
 @pytest.mark.parametrize(("model_type", "kind"), REFUSED.items())
 def test_ffns_that_are_not_submodules_of_their_own_are_refused(client, folders, model_type, kind):
     assert_refused(load_model(folders / model_type), client, f"is a {kind}, .* submodules of their own")

@@ -96,3 +96,5 @@ def test_a_mistyped_folder_or_a_url_in_place_of_a_client_is_named(client, folder
         from_pretrained(folders / "lama", client)
     with pytest.raises(TypeError, match="not a str"):
         from_pretrained(folders / "llama", client.address.url)
+    with pytest.raises(OffloadError, match="list of clients is empty"):
+        from_pretrained(folders / "llama", [])
