@@ -34,6 +34,7 @@ SHORTS, BYTES = ir.VectorType(I16, 2 * LANES), ir.VectorType(I8, 4 * LANES)
 
 # Inputs in one turn of the innermost loop. Depths and groups are multiples of these.
 FLOAT_STEP, QUANTIZED_STEP = 4 if PAIRS_PANELS else 2, 16
+WIDE = LANES == 16  # AVX-512
 E4M3_UNIT = 256.0  # from float16's exponent bias to e4m3's
 
 
@@ -63,7 +64,8 @@ class Code:
     is_float: ClassVar[bool] = False  # it has no scales, and is as quick to read as its expanded form
     tile_rows: ClassVar[int] = TILE_ROWS  # the most that leave enough registers for decoding
     paired_rows: ClassVar[int] = 2 * PAIRS_PANELS  # the most that gain by taking two panels at once
-    direct_rows: ClassVar[tuple[int, int]] = 8, 6  # with more rows, expanding a block pays: for FMA, and for pairs
+    # With more rows, expanding a block pays: for FMA, and for pairs. Wide tiles hide their decoding for longer.
+    direct_rows: ClassVar[tuple[int, int]] = (36, 36) if WIDE else (8, 6)
 
     def __init__(self, builder: ir.IRBuilder) -> None:
         self.builder = builder
@@ -140,7 +142,7 @@ class Fp8(Code):
     """
 
     bits, unit, fast_method = 8, E4M3_UNIT, BFLOAT16_METHOD
-    tile_rows, direct_rows = 5, (18, 10)
+    tile_rows, direct_rows = (6, (18, 12)) if WIDE else (5, (18, 10))
     STEP_BYTES = QUANTIZED_STEP * PANEL
 
     def begin(self, codes: ir.Value) -> None:
@@ -186,7 +188,7 @@ class Integers(Code):
 
 
 class Int8(Integers):
-    bits, direct_rows = 8, (36, 6)
+    bits, direct_rows = 8, (36, 36 if WIDE else 6)
 
     def integers(self, at: ir.Value, kind: ir.VectorType) -> Iterator[ir.Value]:
         by_column = [k * LANES + lane for lane in range(LANES) for k in range(kind.count // LANES)]

@@ -7,12 +7,14 @@ import pytest
 import torch
 
 from gatedffn_kernels import InputError, Weights, cpu, reference
+from gatedffn_kernels.cpu.codes import CODES
 from gatedffn_kernels.formats import Groups, Projection
 from support.maths import assert_rows_close, random_rows, random_tensors
 
 E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 DTYPES = [torch.float32, torch.bfloat16]
 ROOT_MEAN_SQUARES = {"int8": 100, "fp8": 100, "int4": 6, "fp4": 3}  # of random codes, roughly
+EXPANDED_ROWS = 1 + max(max(code.direct_rows) for code in CODES.values())
 FORMATS = {
     "int8 by column": {"encoding": "int8"},
     "int8 with zero points": {"encoding": "int8", "size": 320, "dtype": torch.float32, "zeros": True},
@@ -76,7 +78,7 @@ def assert_right_in_any_batch(weights, x):
 @pytest.mark.parametrize("sizes", [(256, 640, 64), (1061, 555, 77), (3, 9, 7)], ids=str)
 @pytest.mark.parametrize("format", FORMATS)
 def test_each_format_is_right_in_any_batch(format, sizes, dtype):
-    assert_right_in_any_batch(weights_in([format] * 3, *sizes), random_rows(20, sizes[0], dtype=dtype))
+    assert_right_in_any_batch(weights_in([format] * 3, *sizes), random_rows(EXPANDED_ROWS, sizes[0], dtype=dtype))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -92,7 +94,7 @@ def test_each_format_is_right_in_any_batch(format, sizes, dtype):
     ids=str,
 )
 def test_projections_may_mix_formats(formats, dtype):
-    assert_right_in_any_batch(weights_in(formats, 200, 150, 70), random_rows(20, 200, dtype=dtype))
+    assert_right_in_any_batch(weights_in(formats, 200, 150, 70), random_rows(EXPANDED_ROWS, 200, dtype=dtype))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
