@@ -36,7 +36,7 @@ def activate(
     if is_watched(x, up):
         y: Tensor = _ACTIVATE(x, up, None, name, _tensor(alpha), _tensor(beta), limit, clamp, up_offset, backend)
         return y
-    return _Call(x, up, None, name, alpha, beta, limit, clamp, up_offset, backend).value()
+    return Evaluation(x, up, None, name, alpha, beta, limit, clamp, up_offset, backend).value()
 
 
 def gradients(
@@ -60,27 +60,11 @@ def gradients(
     if is_watched(x, up, grad):
         found = _GRADIENTS(x, up, grad, name, _tensor(alpha), _tensor(beta), limit, clamp, up_offset, backend)
     else:
-        found = _Call(x, up, grad, name, alpha, beta, limit, clamp, up_offset, backend).gradients()
+        found = Evaluation(x, up, grad, name, alpha, beta, limit, clamp, up_offset, backend).gradients()
     named = {"dx": found[0]} if up is None else {"dgate": found[0], "dup": found[1]}
     if len(found) > len(named) and (parameter := find_variant(name)[0].parameter):
         named[f"d{parameter.name}"] = found[-1]
     return named
-
-
-def parameter_gradient(
-    name: str,
-    x: Tensor,
-    up: Tensor | None = None,
-    grad: Tensor | None = None,
-    *,
-    alpha: Value = None,
-    beta: Value = None,
-    limit: float | None = None,
-    clamp: ClampMode | None = None,
-    up_offset: float | None = None,
-) -> Tensor | None:
-    """`dalpha` or `dbeta` in float64, so that those of a tensor's slices can be added up; None if there is neither."""
-    return _Call(x, up, grad, name, alpha, beta, limit, clamp, up_offset, "torch").parameter_gradient()
 
 
 def check(
@@ -111,7 +95,7 @@ def check_operands(x: Tensor, up: Tensor | None, grad: Tensor | None) -> None:
             raise InputError(f"{name} is on {each.device}, but {first} is on {x.device}")
 
 
-class _Call:
+class Evaluation:
     """One call's arguments, checked. Without clamps each result is one pass of the back end's kernel."""
 
     def __init__(
@@ -141,18 +125,19 @@ class _Call:
         return _apply(self.activation.value, self.x, self.p, [self.up], self.backend)
 
     def gradients(self) -> list[Tensor]:
+        found, total = self.input_gradients(), self.parameter_gradient()
+        return found if total is None else [*found, total.to(self.x.dtype)]
+
+    def input_gradients(self) -> list[Tensor]:
+        """dx, or dgate and dup."""
         activation, x = self.activation, self.x
         if self.bounds:
-            found = [self._clamped(self._clamped_dgate, x), self._clamped(self._clamped_dup, x)]
-        else:
-            found = [_apply(activation.derivative, x, self.p, [self.up, self.grad], self.backend)]
-            if self.up is not None:
-                found.append(_apply(activation.value, x, self.p, [self.grad], self.backend))
-        total = self.parameter_gradient()
-        return found if total is None else [*found, total.to(x.dtype)]
+            return [self._clamped(self._clamped_dgate, x), self._clamped(self._clamped_dup, x)]
+        dx = _apply(activation.derivative, x, self.p, [self.up, self.grad], self.backend)
+        return [dx] if self.up is None else [dx, _apply(activation.value, x, self.p, [self.grad], self.backend)]
 
     def parameter_gradient(self) -> Tensor | None:
-        """The terms may cancel, so they are computed and summed in float64."""
+        """In float64, as the terms may cancel. None if the activation learns no parameter."""
         if not (self.activation.parameter and self.activation.parameter.learned):
             return None
         formula, x, p = self.activation.parameter_derivative, self.x.double(), self.p
@@ -248,9 +233,9 @@ _ARGUMENTS = (
 )
 _ACTIVATE = define(
     f"activate({_ARGUMENTS}) -> Tensor",
-    lambda *arguments: _Call(*arguments).value(),
+    lambda *arguments: Evaluation(*arguments).value(),
     lambda x, *_: x.new_empty(x.shape),
 )
 _GRADIENTS = define(
-    f"gradients({_ARGUMENTS}) -> Tensor[]", lambda *arguments: _Call(*arguments).gradients(), _empty_gradients
+    f"gradients({_ARGUMENTS}) -> Tensor[]", lambda *arguments: Evaluation(*arguments).gradients(), _empty_gradients
 )

@@ -6,7 +6,6 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 from gatedffn_kernels import ACTIVATIONS, InputError, UnknownNameError, activate, gradients, reference
-from gatedffn_kernels.elementwise import parameter_gradient
 from support.maths import CLAMPS, EXACT, LIMITS, PARAMETERS, exact, expected_gated, mp, random_rows, slope
 
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
@@ -224,13 +223,6 @@ def test_gpt_oss_clamps_infinities_and_keeps_nan(backend, device):
     found = gradients("swish", gate, up, **options)
     for name in ("dgate", "dup"):
         assert found[name].tolist() == pytest.approx([0, 0, nan, nan], nan_ok=True)
-
-
-def test_the_parameters_gradient_can_be_summed_over_slices_without_rounding():
-    x = random_rows(6, 5).bfloat16()
-    total = sum(parameter_gradient("prelu", rows, alpha=torch.ones(5)) for rows in x.split(2))
-    assert torch.equal(total, x.double().clamp(max=0).sum(dim=0))
-    assert parameter_gradient("leaky_relu", x) is None
 
 
 def test_clamps_need_a_gate():

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import product
 from typing import Any, NamedTuple
@@ -14,10 +14,11 @@ from torch import Tensor
 from gatedffn.codecs import FLOATS
 from gatedffn.engine.device import Device
 from gatedffn.jobs import TensorRef, TensorsJob
-from gatedffn_kernels import Weights, activate, backends, eager, elementwise, gradients, softmax
+from gatedffn_kernels import Weights, backends, eager, softmax
 from gatedffn_kernels.activations import PARAMETERS
 from gatedffn_kernels.arrays import to_tensor
-from gatedffn_kernels.spec import Clamps, spec_of
+from gatedffn_kernels.elementwise import Evaluation
+from gatedffn_kernels.spec import CLAMP_OPTIONS, Clamps, spec_of
 
 Tensors = dict[str, Tensor]
 
@@ -52,7 +53,7 @@ def _posted_ffn(variant: str, inputs: Tensors, outputs: Tensors, options: dict[s
     def kernel() -> Callable[[Tensor, bool], Sequence[Tensor]]:
         """Weights that serve one request are not worth packing, nor on a GPU worth compiling for."""
         alpha, beta = map(options.get, PARAMETERS)
-        clamps = Clamps.of(options.get("limit"), options.get("clamp"), options.get("up_offset"))
+        clamps = Clamps.of(*map(options.get, CLAMP_OPTIONS))
         weights = Weights.named(inputs, variant, alpha, beta, clamps)
         backend = "torch" if weights.has_float64 or x.dtype == torch.float64 else device.backend
         if backend == "cpu":
@@ -72,23 +73,27 @@ def _posted_ffn(variant: str, inputs: Tensors, outputs: Tensors, options: dict[s
 
 
 def _elementwise(name: str, inputs: Tensors, outputs: Tensors, options: dict[str, Any], device: Device) -> Task:
-    _, parameter = elementwise.check(name, inputs["x"], *map(inputs.get, ("up", "grad")), *map(options.get, PARAMETERS))
+    operands, settings = list(map(inputs.get, ("x", "up", "grad"))), list(map(options.get, PARAMETERS + CLAMP_OPTIONS))
+
+    def evaluation(tensors: Iterable[Tensor | None]) -> Evaluation:
+        arguments: list[Any] = [*tensors, name, *settings, device.backend]
+        return Evaluation(*arguments)
+
+    parameter = evaluation(operands).p
     channels, is_cut = parameter.numel(), inputs["x"].numel() > STEP_ELEMENTS
     rows = max(1, STEP_ELEMENTS // max(1, channels))
-    learned = next((outputs.pop(f"d{each}") for each in PARAMETERS if is_cut and f"d{each}" in outputs), None)
+    learned = next((outputs.pop(f"d{each}") for each in PARAMETERS if f"d{each}" in outputs), None)
     total, lock = torch.zeros_like(parameter), threading.Lock()  # the steps' sums may cancel, so it stays in float64
 
     def run(start: int) -> None:
         def cut(tensor: Tensor) -> Tensor:
             return tensor.view(-1, channels)[start : start + rows] if is_cut else tensor
 
-        operands: dict[str, Any] = {key: cut(each).to(device.torch) for key, each in inputs.items()}
-        results = {"y": activate(name, operands["x"], operands.get("up"), backend=device.backend, **options)}
-        if len(outputs) > 1:
-            results |= gradients(name, **operands, backend=device.backend, **options)
-        for key, output in outputs.items():
-            cut(output).copy_(results[key])
-        if learned is not None and (part := elementwise.parameter_gradient(name, **operands, **options)) is not None:
+        step = evaluation(None if each is None else cut(each).to(device.torch) for each in operands)
+        results = [step.value(), *(step.input_gradients() if len(outputs) > 1 else ())]
+        for output, result in zip(outputs.values(), results, strict=True):
+            cut(output).copy_(result)
+        if learned is not None and (part := step.parameter_gradient()) is not None:
             with lock:
                 learned.copy_(total.add_(part.cpu()))
 
