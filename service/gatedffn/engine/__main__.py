@@ -125,6 +125,7 @@ class Engine:
             with device.loading(load.name):
                 weights = lazy.load()
                 weights_digest = digest(weights)
+                weights = device.prepare(weights)  # which frees the stored ones before packing
             module = self._dispatcher.modules[load.id] = device.load(load.name, weights)
             del weights
         finally:
