@@ -126,7 +126,7 @@ def _compile(function: Callable[..., Any], arguments: tuple[Any, ...], options: 
     can mix them up. So the name carries a digest of all that the code depends on, and each index holds one entry.
     """
     named = FunctionType(function.__code__, function.__globals__)
-    named.__qualname__ = f"{function.__name__}_{_digest()}"
+    named.__qualname__ = f"{function.__name__}_{_DIGEST}"
     dispatcher = numba.njit(named, **options)
     with suppress(RuntimeError):  # no folder is writable, so each process compiles for itself
         dispatcher.enable_caching()
@@ -136,7 +136,6 @@ def _compile(function: Callable[..., Any], arguments: tuple[Any, ...], options: 
     return dispatcher.overloads[arguments]
 
 
-@cache
 def _digest() -> str:
     sources = [
         *sorted(Path(__file__).parent.glob("*.py")),
@@ -145,3 +144,6 @@ def _digest() -> str:
     target = numba.core.registry.cpu_target.target_context.codegen().magic_tuple()
     text = repr(([path.read_bytes() for path in sources], target, FEATURES, numba.__version__))
     return sha256(text.encode()).hexdigest()[:16]
+
+
+_DIGEST = _digest()  # of the sources as they were imported; an upgrade may replace them while a server runs
