@@ -14,7 +14,7 @@ serve: $(INSTALLED)
 test: $(INSTALLED)-dev
 	$(PYTEST) $(ARGS)
 
-# These download gigabytes, or build the package and the image.
+# These download gigabytes, build the package and the image, or compile the kernels for other processors.
 test-slow: $(INSTALLED)-dev
 	$(PYTEST) -m slow $(ARGS)
 

@@ -9,6 +9,8 @@ import pytest
 
 from gatedffn_kernels.cpu import machine
 
+pytestmark = pytest.mark.slow
+
 KERNEL_TESTS = Path(__file__).parents[1]
 FLOATS = ["test_ffn.py", "test_elementwise.py", "cpu/test_fused_ffn.py", "cpu/test_pointwise.py", "cpu/test_rowwise.py"]
 QUANTIZED = ["cpu/test_codes.py"]
@@ -47,14 +49,10 @@ def test_avx2_passes_the_same_tests():
     assert_tests_pass(FLOATS + QUANTIZED, AVX2, lanes=8)
 
 
-@pytest.mark.parametrize(
-    "files", [FLOATS, pytest.param(QUANTIZED, marks=pytest.mark.slow)], ids=["floats", "quantised"]
-)
-def test_a_generic_cpu_passes_the_same_tests(files):
-    assert_tests_pass(files, GENERIC, lanes=4)
+def test_a_generic_cpu_passes_the_same_tests():
+    assert_tests_pass(FLOATS + QUANTIZED, GENERIC, lanes=4)
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(machine.INTEGER_BYTES != 32, reason="this CPU has AVX-512 itself, or no AVX2")
 def test_the_layout_of_avx_512_is_right_when_llvm_splits_its_vectors():
     assert_tests_pass(QUANTIZED, AVX2, lanes=16, prelude=AVX_512_SIZES)
