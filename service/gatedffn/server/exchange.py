@@ -173,7 +173,7 @@ class Exchange:
     # Responding
 
     async def send(self, message: Message) -> None:
-        """ASGI's `send`, for the routes that FastAPI answers."""
+        """ASGI's `send`, for the routes that FastAPI handles."""
         if message["type"] == "http.response.start":
             message = self._start(message["status"], list(message.get("headers", ())))
         await self._send(message)

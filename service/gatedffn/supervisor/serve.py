@@ -56,7 +56,7 @@ async def _supervise(settings: Settings, listener: socket.socket) -> NoReturn:
 
 
 async def _serve(cluster: Cluster, workers: Workers, listener: socket.socket) -> None:
-    """Ends only by an error. The first worker starts at once, so that the health probes are answered while loading."""
+    """Ends only by an error. The first worker starts at once, to respond to health probes while the engines load."""
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(workers.keep_alive(0))
         try:
