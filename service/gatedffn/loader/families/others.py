@@ -17,6 +17,7 @@ OPEN_WRAPPERS = {
     "lfm2_vl": "lfm2",
     "llava": "llama",
     "llava_next": "llama",
+    "llava_next_video": "llama",
     "llava_onevision": "qwen2",
     "mistral3": "mistral",
     "moss_transcribe_diarize": "qwen3",
