@@ -1,1 +1,1 @@
-"""gatedffn beside its peers. `python -m benchmarks` runs everything and rewrites docs/performance.md."""
+"""gatedffn beside its peers. `python -m benchmarks` runs everything and rewrites benchmarks/results/."""

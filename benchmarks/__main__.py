@@ -42,7 +42,7 @@ SECTIONS = {
 
 
 def measure(section: Section) -> str:
-    """In a process of its own, so that no section meets another's threads."""
+    """In a process of its own, so that no section competes with another's threads."""
     module, *arguments = section.command.split()
     python = section.environment.python() if section.environment else sys.executable
     command = [python, "-m", f"benchmarks.{module}", *arguments]

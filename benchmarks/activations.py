@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.timing import race, table
+from benchmarks.timing import check_output, race, table
 from gatedffn_kernels import ACTIVATIONS, cpu, reference
 from gatedffn_kernels.activations import find_variant
 from gatedffn_kernels.softmax import softmax, softmax_dx
@@ -46,7 +46,7 @@ TORCH: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
     "mish": (lambda x, p: F.mish(x), lambda x, p, grad: aten.mish_backward.default(grad, x)),
 }
 
-Contest = tuple[str, Callable[[], Tensor], Callable[[], Tensor], Tensor]  # form, ours, torch's, the first rows' truth
+Case = tuple[str, Callable[[], Tensor], Callable[[], Tensor], Tensor]  # form, ours, torch's, the first rows in float64
 
 
 def run(names: Sequence[str] = NAMES, sizes: Sequence[int] = SIZES, dtypes: Sequence[str] = DTYPES) -> str:
@@ -57,11 +57,9 @@ def run(names: Sequence[str] = NAMES, sizes: Sequence[int] = SIZES, dtypes: Sequ
         for size in sizes:
             x, other = torch.randn(2, size // COLUMNS, COLUMNS, generator=generator).to(getattr(torch, dtype))
             for name in names:
-                for form, ours, theirs, expected in _contests(name, x, other):
+                for form, ours, theirs, expected in _cases(name, x, other):
                     for who, call in (("ours", ours), ("torch", theirs)):
-                        error = reference.row_error(call()[:CHECKED_ROWS], expected)
-                        if not error <= reference.tolerance(x.dtype, x.device):
-                            raise RuntimeError(f"{name}, {form}: {who} is off by {error:.1e}")
+                        check_output(f"{name}, {form}: {who}", call()[:CHECKED_ROWS], expected, x.dtype)
                     times = race({"ours": ours, "torch": theirs}, seconds=0.045)
                     ratios.setdefault((name, form), []).append(f"{times['torch'] / times['ours']:.1f}×")
         header = ["activation", "form", *(f"{size:,}" for size in sizes)]
@@ -69,7 +67,7 @@ def run(names: Sequence[str] = NAMES, sizes: Sequence[int] = SIZES, dtypes: Sequ
     return "\n\n".join(sections)
 
 
-def _contests(name: str, x: Tensor, other: Tensor) -> Iterator[Contest]:
+def _cases(name: str, x: Tensor, other: Tensor) -> Iterator[Case]:
     """`other` is the upstream gradient, or `up`."""
     p = torch.full((COLUMNS if name == "prelu" else 1,), P, dtype=torch.float64)
     exact_x, exact_other = x[:CHECKED_ROWS].double().requires_grad_(), other[:CHECKED_ROWS].double()

@@ -12,10 +12,9 @@ import safetensors.numpy
 import torch
 import tritonclient.http
 
-from benchmarks import wrk
 from benchmarks.interfaces import FEW_ROWS, LAYER, MANY_ROWS
 from benchmarks.layers import Layer
-from benchmarks.timing import microseconds, table
+from benchmarks.timing import check_output, microseconds, table
 from gatedffn.client import AsyncClient, Client
 from gatedffn.codecs import Array, binary
 
@@ -44,7 +43,7 @@ def python_client() -> str:
         for rows, count in CALLS.items():
             x = layer.rows(rows)
             for name, calls in contenders.items():
-                wrk.check_output(name, torch.tensor(calls(x.numpy(), 1)), layer.exact(x)[0])
+                check_output(name, torch.tensor(calls(x.numpy(), 1)), layer.exact(x)[0])
             rounds = [{name: _time(each, x.numpy(), count) for name, each in contenders.items()} for _ in range(ROUNDS)]
             cpu, wall = ({name: statistics.median(r[name][i] for r in rounds) for name in contenders} for i in (0, 1))
             for name in contenders:

@@ -1,18 +1,16 @@
-"""The fused CPU kernel beside torch, oneDNN, ONNX Runtime and OpenVINO, on SwiGLU blocks.
+"""The fused CPU kernel beside torch, oneDNN, ONNX Runtime and OpenVINO, on SwiGLU layers.
 
-    .venv-peers/bin/python -m benchmarks.cpu_kernel [--tables float32 int8] [--layers 576x1536] [--rows 1 13]
+    python -m benchmarks kernel
 
-`kernel_peers` says how to make that environment.
+That installs the peers in .venv-peers. Then, to run a part:
+
+    .venv-peers/bin/python -m benchmarks.cpu_kernel [--tables float32 posted] [--layers 576x1536] [--rows 1 13]
 """
 
 import argparse
-import os
-import subprocess
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -21,28 +19,21 @@ import torch
 from torch import Tensor
 
 from benchmarks import kernel_peers
-from benchmarks.kernel_peers import LazyWeights
-from benchmarks.timing import microseconds, race, table
+from benchmarks.kernel_peers import Matrices
+from benchmarks.layers import Layer
+from benchmarks.timing import check_output, microseconds, race, table
 from gatedffn_kernels import FusedFFN, Weights, cpu, reference
 from gatedffn_kernels.cpu import machine, matrices
 
 LAYERS = ("576x1536", "896x4864", "2048x8192")
 ROWS = (1, 3, 13, 64, 512)
-UNCACHED_LAYER = "4096x14336"
 CHECKED_ROWS = 16
-AVX2_ALONE = {
-    "NUMBA_CPU_NAME": "haswell",
-    "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c",
-    "ONEDNN_MAX_CPU_ISA": "AVX2",
-    "ATEN_CPU_CAPABILITY": "avx2",
-    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-}
 
 
 def float32_requests(layers: Sequence[str], row_counts: Sequence[int]) -> str:
     peak, narrow_lines, wide_lines = fma_peak(), [], []
     for layer in layers:
-        narrow, wide = _block(layer, torch.bfloat16), _block(layer, torch.float32)
+        narrow, wide = _matrices(layer, torch.bfloat16), _matrices(layer, torch.float32)
         weights, peers = _weights(narrow), kernel_peers.peers(narrow, torch.float32)
         ours = {"narrow": FusedFFN(weights), "wide": FusedFFN(_weights(wide))}
         for x in _inputs(weights, row_counts, torch.float32):
@@ -65,8 +56,8 @@ def float32_requests(layers: Sequence[str], row_counts: Sequence[int]) -> str:
 def bfloat16_requests(layers: Sequence[str], row_counts: Sequence[int]) -> str:
     lines = []
     for layer in layers:
-        block = _block(layer, torch.bfloat16)
-        weights, peers = _weights(block), kernel_peers.peers(block, torch.bfloat16)
+        stored = _matrices(layer, torch.bfloat16)
+        weights, peers = _weights(stored), kernel_peers.peers(stored, torch.bfloat16)
         ffn = FusedFFN(weights)
         for x in _inputs(weights, row_counts, torch.bfloat16):
             times = _checked_race({"ours": partial(ffn, x)} | {name: p(x) for name, p in peers.items()}, weights, x)
@@ -80,54 +71,22 @@ def posted_weights(layers: Sequence[str], row_counts: Sequence[int]) -> str:
     def ours(weights: Weights, x: Tensor) -> Tensor:
         return cpu.FFN(weights, packed=False)(x, False)[0]
 
-    def theirs(block: LazyWeights, x: Tensor) -> Any:
-        return kernel_peers.eager(tuple(each.to(x.dtype) for each in block))(x)()
+    def theirs(stored: Matrices, x: Tensor) -> Any:
+        return kernel_peers.eager(tuple(each.to(x.dtype) for each in stored))(x)()
 
     lines = []
     for layer in layers[:2]:
         for w_dtype, x_dtype in (("float32", "float32"), ("bfloat16", "float32"), ("bfloat16", "bfloat16")):
-            block = _block(layer, getattr(torch, w_dtype))
-            weights = _weights(block)
+            stored = _matrices(layer, getattr(torch, w_dtype))
+            weights = _weights(stored)
             for x in _inputs(weights, row_counts[::2], getattr(torch, x_dtype)):
-                calls = {"ours": partial(ours, weights, x), "torch": partial(theirs, block, x)}
+                calls = {"ours": partial(ours, weights, x), "torch": partial(theirs, stored, x)}
                 times = _checked_race(calls, weights, x)
                 lines.append({"weights": w_dtype, "x": x_dtype} | _line(layer, x, times.pop("ours"), times))
     return _section("Posted weights", lines)
 
 
-def int8_weights(layers: Sequence[str], row_counts: Sequence[int]) -> str:
-    """One row, which does little but read the weights."""
-    lines = []
-    for layer in (*layers[-1:], UNCACHED_LAYER):
-        exact = _weights(_block(layer, torch.bfloat16))
-        x, line, calls = next(_inputs(exact, [1], torch.float32)), {"layer": layer}, {}
-        for name, weights in (("bfloat16", exact), ("int8", exact.quantized())):
-            calls[name] = partial(FusedFFN(weights), x)
-            _check(name, calls[name](), reference.ffn(weights, x)[0], x.dtype)
-        times = race(calls, seconds=0.5)
-        line |= {name: microseconds(time) for name, time in times.items()}
-        line["bfloat16 GB/s"] = f"{exact.nbytes / times['bfloat16'] / 1e9:.0f}"
-        lines.append(line | {"speed-up": f"{times['bfloat16'] / times['int8']:.2f}×"})
-    return _section("int8 weights against our own bfloat16, one row", lines)
-
-
-def avx2_alone(layers: Sequence[str], row_counts: Sequence[int]) -> str:
-    """In a new process, since every library picks its instructions once. Only torch and oneDNN can be held back."""
-    if machine.LANES != 16:
-        return "This CPU has no AVX-512 to turn off."
-    command = [sys.executable, "-m", "benchmarks.cpu_kernel", "--tables", "float32"]
-    command += ["--layers", *layers[:2], "--rows", *map(str, row_counts)]
-    text = subprocess.check_output(command, env=os.environ | AVX2_ALONE, cwd=Path(__file__).parents[1], text=True)
-    return text.partition("\n\n")[2].strip().replace("### ", "### AVX2 alone: ")
-
-
-TABLES = {
-    "float32": float32_requests,
-    "bfloat16": bfloat16_requests,
-    "int8": int8_weights,
-    "posted": posted_weights,
-    "avx2": avx2_alone,
-}
+TABLES = {"float32": float32_requests, "bfloat16": bfloat16_requests, "posted": posted_weights}
 
 
 def run(tables: Sequence[str] = tuple(TABLES), layers: Sequence[str] = LAYERS, rows: Sequence[int] = ROWS) -> str:
@@ -148,7 +107,7 @@ def fma_peak() -> float:
         def burn() -> None:
             list(pool.map(partial(_multiply_adds, steps), np.zeros((threads, 7, machine.PANEL), np.float32)))
 
-        fastest = min(race({"burn": burn})["burn"] for _ in range(10))  # a slow spell would flatter every share of it
+        fastest = min(race({"burn": burn})["burn"] for _ in range(10))  # a low peak would inflate our share of it
     return threads * steps * 6 * 2 * machine.PANEL / fastest
 
 
@@ -163,20 +122,14 @@ def _multiply_adds(steps: int, memory: Any) -> None:
     matrices.store(m, 0, 0, a + b + c + d + e + f)
 
 
-def _block(layer: str, dtype: torch.dtype) -> LazyWeights:
+def _matrices(layer: str, dtype: torch.dtype) -> Matrices:
     """The same values in either dtype."""
-    d_model, d_ff = map(int, layer.split("x"))
-    generator = torch.Generator().manual_seed(0)
-    gate, up, down = (
-        torch.randn(d_out, d_in, generator=generator).div_(d_in**0.5).bfloat16().to(dtype)
-        for d_out, d_in in ((d_ff, d_model), (d_ff, d_model), (d_model, d_ff))
-    )
-    return gate, up, down
+    return tuple(each.T.contiguous().to(dtype) for each in Layer.seeded(layer).tensors.values())
 
 
-def _weights(block: LazyWeights) -> Weights:
+def _weights(stored: Matrices) -> Weights:
     names = ("gate_proj.weight", "up_proj.weight", "down_proj.weight")
-    return Weights.named(dict(zip(names, block, strict=True)), "swiglu")
+    return Weights.named(dict(zip(names, stored, strict=True)), "swiglu")
 
 
 def _inputs(weights: Weights, row_counts: Sequence[int], dtype: torch.dtype) -> Iterator[Tensor]:
@@ -187,13 +140,8 @@ def _inputs(weights: Weights, row_counts: Sequence[int], dtype: torch.dtype) -> 
 def _checked_race(calls: Mapping[str, Callable[[], Any]], weights: Weights, x: Tensor) -> dict[str, float]:
     expected = reference.ffn(weights, x[-CHECKED_ROWS:])[0]
     for name, call in calls.items():
-        _check(name, torch.as_tensor(call())[-CHECKED_ROWS:], expected, x.dtype)
+        check_output(name, torch.as_tensor(call())[-CHECKED_ROWS:], expected, x.dtype)
     return race(calls, seconds=0.1)
-
-
-def _check(name: str, y: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
-    if not (error := reference.row_error(y, expected)) <= reference.tolerance(dtype, y.device):
-        raise RuntimeError(f"{name} is off by {error:.1e}")
 
 
 def _line(layer: str, x: Tensor, ours: float, peers: Mapping[str, float]) -> dict[str, str]:

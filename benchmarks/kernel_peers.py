@@ -1,12 +1,4 @@
-"""A SwiGLU block in each of the CPU kernel's peers, set up as each is fastest.
-
-ONNX Runtime and OpenVINO go in an environment of their own, which also sees the project's packages:
-
-    python -m venv .venv-peers
-    python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
-        > "$(.venv-peers/bin/python -c 'import site; print(site.getsitepackages()[0])')/project.pth"
-    .venv-peers/bin/pip install -r benchmarks/requirements-kernels.txt
-"""
+"""A SwiGLU layer in each of the CPU kernel's peers, set up as each is fastest. It runs in `environment.PEERS`."""
 
 import os
 
@@ -17,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import onnx
 import onnxruntime
 import openvino
 import openvino.opset13 as ops
@@ -25,42 +16,41 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarks.serving.peers import runtimes
 from gatedffn_kernels.arrays import to_array
 
-LazyWeights = tuple[Tensor, Tensor, Tensor]  # gate, up and down as [out, in]
+Matrices = tuple[Tensor, ...]  # gate, up and down as [out, in]
 Peer = Callable[[Tensor], Callable[[], Any]]  # binds x outside the timing; the call gives y as a tensor or an array
 
 NARROW_PEER = "OpenVINO: bfloat16 weights"
 VERSIONS = {"torch": torch.__version__, "ONNX Runtime": onnxruntime.__version__, "OpenVINO": openvino.__version__}
 
 
-def peers(narrow: LazyWeights, dtype: torch.dtype) -> dict[str, Peer]:
+def peers(narrow: Matrices, dtype: torch.dtype) -> dict[str, Peer]:
     """Those that compute in `dtype`, by name. What follows a colon tells one library's settings apart."""
-    block = (narrow[0].to(dtype), narrow[1].to(dtype), narrow[2].to(dtype))
+    matrices = tuple(each.to(dtype) for each in narrow)
     found = {
-        "torch: [out, in]": eager(block),
-        "torch: [in, out]": eager(tuple(each.T.contiguous().T for each in block)),
-        "oneDNN": onednn(block),
+        "torch: [out, in]": eager(matrices),
+        "torch: [in, out]": eager(tuple(each.T.contiguous().T for each in matrices)),
     }
-    if "ONEDNN_MAX_CPU_ISA" in os.environ:  # the other two are not held to it
-        return found
-    found["OpenVINO"] = open_vino(block, dtype)
+    if dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported():  # most CPUs need AVX-512 for that
+        found |= {"oneDNN": onednn(matrices), "OpenVINO": open_vino(matrices, dtype)}
     if dtype == torch.float32:
-        found |= {NARROW_PEER: open_vino(narrow, dtype), "ONNX Runtime": onnx_runtime(block)}
+        found |= {NARROW_PEER: open_vino(narrow, dtype), "ONNX Runtime": onnx_runtime(matrices)}
     return found
 
 
-def eager(block: tuple[Tensor, ...]) -> Peer:
-    gate, up, down = block
+def eager(matrices: Matrices) -> Peer:
+    gate, up, down = matrices
     return lambda x: lambda: F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
 
 
-def onednn(block: LazyWeights) -> Peer:
+def onednn(matrices: Matrices) -> Peer:
     """Weights packed for the row count, with the activation and the product fused, as torch.compile emits it."""
     linear = torch.ops.mkldnn._linear_pointwise
 
     def bind(x: Tensor) -> Callable[[], Any]:
-        gate, up, down = (torch.ops.mkldnn._reorder_linear_weight(each, len(x)) for each in block)
+        gate, up, down = (torch.ops.mkldnn._reorder_linear_weight(each, len(x)) for each in matrices)
 
         def call() -> Any:
             hidden = linear.binary(x, linear.default(x, gate, None, "swish", [], ""), up, None, "mul")
@@ -71,38 +61,12 @@ def onednn(block: LazyWeights) -> Peer:
     return bind
 
 
-def onnx_runtime(block: LazyWeights) -> Peer:
-    node, value = onnx.helper.make_node, partial(onnx.helper.make_tensor_value_info, elem_type=onnx.TensorProto.FLOAT)
-    graph = onnx.helper.make_graph(
-        [
-            node("MatMul", ["x", "w_gate"], ["gate"]),
-            node("MatMul", ["x", "w_up"], ["up"]),
-            node("Sigmoid", ["gate"], ["sigmoid"]),
-            node("Mul", ["gate", "sigmoid"], ["silu"]),
-            node("Mul", ["silu", "up"], ["hidden"]),
-            node("MatMul", ["hidden", "w_down"], ["y"]),
-        ],
-        "swiglu",
-        [value("x", shape=["rows", block[0].shape[1]])],
-        [value("y", shape=["rows", block[2].shape[0]])],
-        [
-            onnx.numpy_helper.from_array(each.T.contiguous().numpy(), name)
-            for name, each in zip(("w_gate", "w_up", "w_down"), block, strict=True)
-        ],
-    )
-    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)], ir_version=8)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
-
-    def bind(x: Tensor) -> Callable[[], Any]:
-        feed = {"x": x.numpy()}
-        return lambda: session.run(["y"], feed)[0]
-
-    return bind
+def onnx_runtime(matrices: Matrices) -> Peer:
+    run = runtimes.onnx_runtime(torch.get_num_threads(), *(each.T.contiguous().numpy() for each in matrices))
+    return lambda x: partial(run, x.numpy())
 
 
-def open_vino(block: LazyWeights, dtype: torch.dtype) -> Peer:
+def open_vino(matrices: Matrices, dtype: torch.dtype) -> Peer:
     """Computes in `dtype`. Given narrower weights, it keeps them so and widens them as it goes."""
     kinds = {torch.float32: openvino.Type.f32, torch.bfloat16: openvino.Type.bf16}
 
@@ -115,21 +79,21 @@ def open_vino(block: LazyWeights, dtype: torch.dtype) -> Peer:
 
     def bind(x: Tensor) -> Callable[[], Any]:
         rows = ops.parameter(list(x.shape), kinds[dtype])  # a fixed shape is its fastest
-        silu = ops.swish(project(rows, block[0]), ops.constant(1, kinds[dtype]))
-        y = project(ops.multiply(silu, project(rows, block[1])), block[2])
+        silu = ops.swish(project(rows, matrices[0]), ops.constant(1, kinds[dtype]))
+        y = project(ops.multiply(silu, project(rows, matrices[1])), matrices[2])
         settings = {
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_PRECISION_HINT": kinds[dtype],
             "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         }
         request = openvino.Core().compile_model(openvino.Model([y], [rows]), "CPU", settings).create_infer_request()
-        answer = torch.empty(len(x), len(block[2]), dtype=dtype)
+        output = torch.empty(len(x), len(matrices[2]), dtype=dtype)
         request.set_input_tensor(wrap(x))
-        request.set_output_tensor(wrap(answer))
+        request.set_output_tensor(wrap(output))
 
         def call() -> Tensor:
             request.infer(share_outputs=True)
-            return answer
+            return output
 
         return call
 

@@ -7,7 +7,6 @@ Each contender has its own process and its default settings, and they take turns
 
 import argparse
 import multiprocessing
-import re
 import statistics
 import time
 from collections.abc import Iterator
@@ -15,10 +14,11 @@ from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+import psutil
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.processes import gatedffn
+from benchmarks.processes import gatedffn, status_bytes
 from benchmarks.timing import table
 
 MODELS = ("ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -32,7 +32,7 @@ SETTLE_SECONDS = 0.05  # for the last contender's idle threads to stop spinning
 def compare(name: str, dtype: str) -> list[tuple[str, ...]]:
     with contender(name, dtype, None) as local, gatedffn(name) as server, contender(name, dtype, server.url) as remote:
         sides, label = (remote, local), (name.partition("/")[2], dtype)
-        (our_tokens, their_tokens) = (each.recv() for each in sides)
+        our_tokens, their_tokens = (each.recv() for each in sides)
         if dtype == "float32" and our_tokens != their_tokens:  # in bfloat16, rounding alone can change a token
             raise RuntimeError("the offloaded model generates other tokens")
         lines = []
@@ -88,7 +88,7 @@ def _work(pipe: Connection, name: str, dtype: str, url: str | None) -> None:
         began = time.perf_counter()
         tasks[task]()
         pipe.send(time.perf_counter() - began)
-    pipe.send(int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024)
+    pipe.send(status_bytes(psutil.Process(), "VmHWM") / 2**20)
 
 
 if __name__ == "__main__":

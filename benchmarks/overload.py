@@ -34,16 +34,20 @@ LOAD_ROWS, LOAD_SECONDS = 128, 8
 MANY_MODULES = 2000
 MIB = 1 << 20
 
-
 Line = tuple[str, str]
 
 
 def run() -> str:
     with tempfile.TemporaryDirectory() as folder, gatedffn(Layer.seeded(LAYER).save(folder)) as server:
-        lines = [*uvloop.run(_flood(server)), *uvloop.run(_growth(server)), _refusal(server), _goodput(server, folder)]
+        lines = [
+            *uvloop.run(_flood(server)),
+            *uvloop.run(_large_requests(server)),
+            _oversized_body(server),
+            _goodput(server, folder),
+        ]
     sources = [f"model.layers.{number}.mlp=random:relu:4x4" for number in range(MANY_MODULES)]
     with gatedffn(*sources, "--workers=1") as server:
-        lines += uvloop.run(_nuisances(server))
+        lines += uvloop.run(_bad_requests(server))
     return table(("trial", "measured"), lines)
 
 
@@ -71,7 +75,7 @@ async def _slowest_while(work: asyncio.Future[Any], call: Callable[[], Awaitable
 
 
 async def _probe(server: Server) -> float:
-    """By another process, as this one is busy sending."""
+    """The seconds that /health takes. curl asks, since this process is busy sending."""
     command = ["curl", "-sf", "--noproxy", "*", "-o", "/dev/null", "-w", "%{time_total}", server.url + "/health"]
     return float(await asyncio.to_thread(subprocess.check_output, command))
 
@@ -90,8 +94,8 @@ async def _flood(server: Server) -> list[Line]:
     ]
 
 
-async def _nuisances(server: Server) -> list[Line]:
-    """On a server with one worker, so that no other can answer in its place."""
+async def _bad_requests(server: Server) -> list[Line]:
+    """On a server with one worker, so that no other worker can respond to the probes."""
     faulty_json = b'{"x": [' + b"[0.5, 0.25, 0.125, 1.5], " * 800_000 + b"[0, 0, 0, null]]}"
     absent = [{"x": [0], "module": f"model.layers.{number}.mlp.gate"} for number in range(160)]
     async with aiohttp.ClientSession(server.url, connector=aiohttp.TCPConnector(limit=0)) as http:
@@ -114,7 +118,7 @@ async def _nuisances(server: Server) -> list[Line]:
         return lines
 
 
-async def _growth(server: Server) -> list[Line]:
+async def _large_requests(server: Server) -> list[Line]:
     row, seconds = _body(1), []
     async with aiohttp.ClientSession(server.url) as http:
 
@@ -136,7 +140,7 @@ async def _growth(server: Server) -> list[Line]:
     ]
 
 
-def _refusal(server: Server) -> Line:
+def _oversized_body(server: Server) -> Line:
     with httpx.Client(headers=HEADERS, trust_env=False) as http:
         began = time.perf_counter()
         status = http.post(server.url + "/ffn", content=iter([bytes(MIB)] * 300)).status_code
@@ -145,14 +149,14 @@ def _refusal(server: Server) -> Line:
 
 
 def _goodput(server: Server, folder: str) -> Line:
-    def answered(*flags: object) -> float:
+    def throughput(*flags: object) -> float:
         report = Path(folder, "load.json")
         command = ["loadtest", server.url, "--rows", LOAD_ROWS, "--seconds", LOAD_SECONDS, "--json", report, *flags]
         subprocess.run([sys.executable, "-m", "gatedffn", *map(str, command)], check=True, stdout=sys.stderr)
         return json.loads(report.read_text())["stages"][0]["requests_per_second"]
 
-    peak = answered("--concurrency", 8)
-    return "responses/s at three times capacity ÷ peak", f"{answered('--rate', round(3 * peak)) / peak:.0%}"
+    peak = throughput("--concurrency", 8)
+    return "responses/s at three times capacity ÷ peak", f"{throughput('--rate', round(3 * peak)) / peak:.0%}"
 
 
 if __name__ == "__main__":

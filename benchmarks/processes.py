@@ -103,8 +103,8 @@ class Server:
 @contextmanager
 def launch(command: Sequence[object], ready_path: str, env: Mapping[str, str] | None = None) -> Iterator[Server]:
     """Runs `COMMAND --port N` until the block ends. It does not wait, so that several servers can start at once."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("GATEDFFN_")}
     with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w") as log:
         process = psutil.Popen(
@@ -123,7 +123,7 @@ def launch(command: Sequence[object], ready_path: str, env: Mapping[str, str] | 
 def launch_gatedffn(
     *arguments: object, env: Mapping[str, str] | None = None, patch: str | None = None
 ) -> AbstractContextManager[Server]:
-    """`gatedffn serve ARGUMENTS`, or one of the kinds in `patched`."""
+    """`gatedffn serve ARGUMENTS`, with one of the patches in `patched` if it is named."""
     program = ("benchmarks.patched", patch) if patch else ("gatedffn",)
     return launch([sys.executable, "-m", *program, "serve", *arguments], "/health/ready", env)
 

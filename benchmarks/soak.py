@@ -8,7 +8,6 @@ python -m benchmarks.soak [REQUESTS]
 import asyncio
 import random
 import sys
-import tempfile
 import time
 from collections import Counter
 from typing import NamedTuple
@@ -20,18 +19,19 @@ import torch
 import uvloop
 
 from benchmarks.layers import Layer
-from benchmarks.processes import Server, gatedffn
+from benchmarks.processes import Server
 from benchmarks.timing import table
 from gatedffn.codecs import Array, binary
 from gatedffn_kernels import reference
 from gatedffn_kernels.arrays import to_array
 
 REQUESTS = 1_000_000
-MOST_SECONDS = 900
+TIMEOUT_SECONDS = 900
 CLIENTS = 48
 CASES = 4000
 BAD_SHARE, HANG_UP_SHARE = 0.05, 0.005
 SAMPLES = 10  # of the server's memory; after each, a worker is killed
+COUNTS = ("right", "expected errors", "hung up", "wrong", "cut off", "connections of killed workers")
 
 
 class Case(NamedTuple):
@@ -53,35 +53,25 @@ class Case(NamedTuple):
 
 
 def run(requests: int = REQUESTS) -> str:
-    resident, posted, chance = Layer.seeded("64x160"), Layer.seeded("6x10"), random.Random(0)
+    resident, posted, rng = Layer.seeded("64x160"), Layer.seeded("6x10"), random.Random(0)
     torch.manual_seed(0)
-    good = [_good_case(chance, resident, posted) for _ in range(CASES)]
-    cases = [_spoil(chance, case) if number < BAD_SHARE * CASES else case for number, case in enumerate(good)]
-    with tempfile.TemporaryDirectory() as folder, gatedffn(resident.save(folder)) as server:
+    good = [_good_case(rng, resident, posted) for _ in range(CASES)]
+    cases = [_bad_case(rng, case) if number < BAD_SHARE * CASES else case for number, case in enumerate(good)]
+    with resident.served() as server:
         began = time.monotonic()
         tally, memory = uvloop.run(_soak(server, cases, requests))
         seconds = time.monotonic() - began
     if tally["wrong"] or tally["cut off"] > SAMPLES * CLIENTS:
         raise RuntimeError(f"the soak failed: {dict(tally)}")
-    counts = [f"{tally[kind]:,}" for kind in ("right", "refused", "hung up", "wrong", "cut off", "doomed")]
-    header = (
-        "right",
-        "rightly refused",
-        "hung up",
-        "wrong",
-        "cut off",
-        "connections of killed workers",
-        "seconds",
-        "server's MiB after each tenth",
-    )
-    return table(header, [[*counts, f"{seconds:.0f}", " ".join(f"{each >> 20}" for each in memory)]])
+    counts, sizes = [f"{tally[name]:,}" for name in COUNTS], " ".join(f"{each >> 20}" for each in memory)
+    return table((*COUNTS, "seconds", "server's MiB after each tenth"), [[*counts, f"{seconds:.0f}", sizes]])
 
 
-def _good_case(chance: random.Random, resident: Layer, posted: Layer) -> Case:
-    is_json = chance.random() < 0.4
-    dtype = torch.float32 if is_json else chance.choice([torch.float32, torch.bfloat16, torch.float16])
-    kind = chance.choices(["resident", "posted", "activation"], [8, 1, 1])[0]
-    rows = chance.choices([1, 3, 17, 300], [700, 250, 49, 1])[0]
+def _good_case(rng: random.Random, resident: Layer, posted: Layer) -> Case:
+    is_json = rng.random() < 0.4
+    dtype = torch.float32 if is_json else rng.choice([torch.float32, torch.bfloat16, torch.float16])
+    kind = rng.choices(["resident", "posted", "activation"], [8, 1, 1])[0]
+    rows = rng.choices([1, 3, 17, 300], [700, 250, 49, 1])[0]
     layer = posted if kind == "posted" else resident
     x = torch.randn(rows, len(layer.tensors["w_up"])).to(dtype)
     tensors = {"x": x, **(posted.tensors if kind == "posted" else {})}
@@ -104,10 +94,10 @@ def _good_case(chance: random.Random, resident: Layer, posted: Layer) -> Case:
     )
 
 
-def _spoil(chance: random.Random, case: Case) -> Case:
-    return chance.choice(
+def _bad_case(rng: random.Random, case: Case) -> Case:
+    return rng.choice(
         [
-            Case(case.path, case.media_type, case.body[: chance.randrange(len(case.body))], 400),
+            Case(case.path, case.media_type, case.body[: rng.randrange(len(case.body))], 400),
             Case(case.path + "?colour=red", case.media_type, case.body, 422),
             Case(case.path + "x", case.media_type, case.body, 404),
             Case(case.path, "application/json", b'{"x": [[1, 2], [3, null]]}', 422),
@@ -119,20 +109,20 @@ def _spoil(chance: random.Random, case: Case) -> Case:
 async def _soak(server: Server, cases: list[Case], requests: int) -> tuple[Counter[str], list[int]]:
     tally: Counter[str] = Counter()
     memory: list[int] = []
-    numbers, chance = iter(range(1, requests + 1)), random.Random(1)
+    numbers, rng = iter(range(1, requests + 1)), random.Random(1)
 
     async def client(http: aiohttp.ClientSession) -> None:
         for number in numbers:
-            case = chance.choice(cases)
-            hangs_up = chance.random() < HANG_UP_SHARE
-            tally[await (_hang_up(server, case, chance.random() < 0.5) if hangs_up else _ask(http, case))] += 1
+            case = rng.choice(cases)
+            hangs_up = rng.random() < HANG_UP_SHARE
+            tally[await (_hang_up(server, case, rng.random() < 0.5) if hangs_up else _ask(http, case))] += 1
             if number % (requests // SAMPLES) == 0:
                 memory.append(server.memory())
-                victim = chance.choice(server.children("server"))
-                tally["doomed"] += len(victim.net_connections())
+                victim = rng.choice(server.children("server"))
+                tally["connections of killed workers"] += len(victim.net_connections())
                 victim.kill()
 
-    async with aiohttp.ClientSession(server.url) as http, asyncio.timeout(MOST_SECONDS):
+    async with aiohttp.ClientSession(server.url) as http, asyncio.timeout(TIMEOUT_SECONDS):
         await asyncio.gather(*(client(http) for _ in range(CLIENTS)))
     return tally, memory
 
@@ -143,7 +133,7 @@ async def _ask(http: aiohttp.ClientSession, case: Case) -> str:
             is_right = case.accepts(response.status, await response.read())
     except aiohttp.ClientError:
         return "cut off"
-    return "wrong" if not is_right else "right" if case.status == 200 else "refused"
+    return "wrong" if not is_right else "right" if case.status == 200 else "expected errors"
 
 
 async def _hang_up(server: Server, case: Case, midway: bool) -> str:

@@ -1,18 +1,29 @@
-"""Timing several contenders fairly in one process, and printing the result."""
+"""Checking several contenders, timing them fairly in one process, and printing the result."""
 
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from gatedffn_kernels import reference
 
 ROUNDS = 3
 BATCH_SECONDS = 1e-3  # of calls between two readings of the clock
 SETTLE_SECONDS = 0.004
 
 
+def check_output(name: str, y: Tensor, expected: Tensor, dtype: torch.dtype = torch.float32) -> None:
+    """Raises unless y is as close to the float64 result as gatedffn promises for rows of `dtype` on a CPU."""
+    if not (error := reference.row_error(y.reshape(expected.shape), expected)) <= reference.tolerance(dtype, "cpu"):
+        raise RuntimeError(f"{name} is off by {error:.1e}")
+
+
 def race(contenders: Mapping[str, Callable[[], object]], seconds: float = 0.15) -> dict[str, float]:
     """Each contender's seconds per call: the median of its best round, after running for about `seconds` in all.
 
-    They take turns, so that a slow spell of the machine falls on all alike.
+    They take turns, so that noise on the machine affects them all alike.
     """
     rounds = [{name: _median(call, seconds / ROUNDS) for name, call in contenders.items()} for _ in range(ROUNDS)]
     return {name: min(each[name] for each in rounds) for name in contenders}

@@ -16,11 +16,10 @@ import torch
 from torch import Tensor
 
 from benchmarks.processes import Server
-from gatedffn_kernels import reference
+from benchmarks.timing import check_output
 
 SCRIPT = Path(__file__).with_suffix(".lua")
 TIMEOUT_SECONDS = 20
-TOLERANCE = 1e-5
 
 
 class Request(NamedTuple):
@@ -58,13 +57,8 @@ def check(name: str, server: Server, request: Request, expected: Tensor) -> None
     url = server.url + request.paths[0]
     response = httpx.post(url, headers=request.headers, content=request.body, timeout=120, trust_env=False)
     if response.status_code != 200:
-        raise RuntimeError(f"{name} answered {response.status_code}: {response.text[:300]}\n{server.log.read_text()}")
+        raise RuntimeError(f"{name} returned {response.status_code}: {response.text[:300]}\n{server.log.read_text()}")
     check_output(name, request.read(response), expected)
-
-
-def check_output(name: str, y: Tensor, expected: Tensor) -> None:
-    if not (error := reference.row_error(y.reshape(expected.shape), expected)) <= TOLERANCE:
-        raise RuntimeError(f"{name} is off by {error:.1e}")
 
 
 def measure(server: Server, request: Request, clients: int, seconds: int, threads: int = 1) -> Rate:
@@ -90,7 +84,7 @@ def measure(server: Server, request: Request, clients: int, seconds: int, thread
 def compete(
     title: str, entries: Mapping[str, tuple[Server, Request]], clients: int, seconds: int, repeats: int
 ) -> dict[str, Rate]:
-    """Each one's best run. They take turns, so that a slow spell of the machine falls on all alike."""
+    """Each entry's best run. They take turns, so that noise on the machine affects them all alike."""
     runs = [{name: measure(*entry, clients, seconds) for name, entry in entries.items()} for _ in range(repeats)]
     best = {name: max(run[name] for run in runs) for name in entries}
     for name, rate in best.items():

@@ -31,7 +31,7 @@ BASELINE = "our bfloat16"
 CHECKED_ROWS = 3
 PEER_ERROR = 0.05  # more than any rounding of the rows explains, so the peer was called wrongly
 TURN_SECONDS = 0.04
-HOPELESS = 2.5  # a peer this much slower than the best peer gets no more turns
+TOO_SLOW = 2.5  # a peer this many times slower than the best peer gets no more turns
 READ_SHAPE = (1 << 15, 1 << 12)  # float32: 512 MiB
 
 
@@ -107,7 +107,7 @@ def _race(
     errors, best, rate = {}, dict.fromkeys(calls, float("inf")), 0.0
     for turn in range(ROUNDS):
         for name, call in calls.items():
-            if turn and name in peers and best[name] > HOPELESS * min(best[each] for each in peers):
+            if turn and name in peers and best[name] > TOO_SLOW * min(best[each] for each in peers):
                 continue
             settle()
             times, end = [], time.perf_counter() + TURN_SECONDS

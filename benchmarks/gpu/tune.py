@@ -23,7 +23,7 @@ from gatedffn_kernels.gpu.dense_kernels import project
 from gatedffn_kernels.gpu.experts_kernels import project_experts
 from gatedffn_kernels.gpu.tiles import Gpu, Tile, gpu_of
 
-NOISE = 1.02  # a tile gives way only to one that is faster by more than this factor
+NOISE = 1.02  # a tile is replaced only by one that is faster by more than this factor
 # The format of the weights and the dtype of the rows that each product is timed on.
 OPERANDS = {
     "direct": ("bfloat16", torch.bfloat16),

@@ -1,4 +1,4 @@
-"""Every way into the server besides plain `/ffn`, each beside its natural peer, on shapes that nothing is tuned to."""
+"""The routes other than plain `/ffn`, start-up and memory, on shapes that nothing is tuned to."""
 
 LAYER = "704x1984"
 FEW_ROWS, MANY_ROWS = 3, 200

@@ -1,4 +1,4 @@
-"""Every other way into the server, each beside its natural peer.
+"""The routes other than plain `/ffn`, start-up and memory, each beside a baseline.
 
 python -m benchmarks.interfaces [v2 memory ...]
 """

@@ -36,7 +36,7 @@ def start_up() -> str:
 
 
 def memory() -> str:
-    shapes = [block.shapes for block in find_modules([MODEL])]
+    shapes = [each.shapes for each in find_modules([MODEL])]
     stored = sum(each.nbytes for each in shapes)
     one_module = (MODEL, "--only", "*.0.mlp")
     with gatedffn(*one_module):  # so that neither of the others has to compile

@@ -98,8 +98,8 @@ def inference_protocol() -> str:
 
 
 def many_modules() -> str:
-    blocks = find_modules([MODEL])
-    paths, first = [f"/ffn?module={block.name}" for block in blocks], blocks[0].load()
+    modules = find_modules([MODEL])
+    paths, first = [f"/ffn?module={each.name}" for each in modules], modules[0].load()
 
     def trials(server: Server) -> Iterator[Trial]:
         for rows, clients in ((1, 1), (1, 48), (MANY_ROWS, 4)):

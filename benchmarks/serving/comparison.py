@@ -17,7 +17,7 @@ Results = dict[Cell, dict[str, wrk.Rate]]
 
 NAMES = (US, *PEERS)
 SECONDS, REPEATS = 1, 3
-RIVALS = {  # in each cell we are set against the best of a group
+PEER_GROUPS = {  # in each cell, gatedffn is compared with the best of each group
     "eager torch": {"mosec-eager"},
     "torch at its best": {"triton-torch", "mosec-torch", "mosec-eager"},
     "the best peer": set(PEERS),
@@ -47,7 +47,7 @@ def report(results: Results) -> str:
             rates[US].per_second / max(rates[name].per_second for name in group if name in rates)
             for rates in results.values()
         ]
-        for title, group in (RIVALS | {"the other checkout": set(names) - set(NAMES)}).items()
+        for title, group in (PEER_GROUPS | {"the other checkout": set(names) - set(NAMES)}).items()
         if US in names and not group.isdisjoint(names)
     }
     if ratios:
@@ -78,4 +78,4 @@ def _run_cell(
             server.wait_until_ready()
             wrk.check(name, server, request, layer.exact(x)[0])
             server.wait_until_idle()
-        return wrk.compete(str(cell), entries, cell.clients, cell.stretch(seconds), repeats)
+        return wrk.compete(str(cell), entries, cell.clients, cell.run_seconds(seconds), repeats)

@@ -1,4 +1,4 @@
-"""Who takes part, how each is started, and how each is asked."""
+"""The servers that are compared: how each is started, and the requests that it takes."""
 
 import json
 from contextlib import AbstractContextManager
@@ -29,8 +29,8 @@ class Cell(NamedTuple):
     def __str__(self) -> str:
         return f"{self.layer.replace('x', '×')}, {self.rows}, {self.body}, {self.clients}"
 
-    def stretch(self, seconds: int) -> int:
-        """Here one response can take a second, and a short run would lose much of its work at the cut."""
+    def run_seconds(self, seconds: int) -> int:
+        """Longer where one response can take a second, since requests that are open when a run ends do not count."""
         return 3 * seconds if self.rows * self.clients > 1000 else seconds
 
 

@@ -55,7 +55,7 @@ def _try_all(
                 wrk.check(name, server, request, layer.exact(x)[0])
                 server.wait_until_idle()  # its other workers may still be loading
                 entry = {f"{name} {tuple(setting)}": (server, request)}
-                (rate,) = wrk.compete(str(cell), entry, cell.clients, cell.stretch(seconds), repeats).values()
+                (rate,) = wrk.compete(str(cell), entry, cell.clients, cell.run_seconds(seconds), repeats).values()
                 rates.setdefault(cell, {})[setting] = rate
     return rates
 
@@ -67,8 +67,8 @@ def _candidates(peer: Peer, cell: Cell) -> Iterator[Setting]:
     elif cell.rows == 1:
         for runtime, (workers, threads) in product(peer.for_batches, ((1, 1), (1, CORES), (CORES, 1))):
             share = -(-cell.clients // workers)
-            prompt = (share, 0) if peer.server == "triton" else (max(share // 4, 2), 1)  # mosec waits at least 1 ms
-            for batching in ((share, 1), (max(share // 2, 2), 1), prompt):
+            brief = (share, 0) if peer.server == "triton" else (max(share // 4, 2), 1)  # mosec waits at least 1 ms
+            for batching in ((share, 1), (max(share // 2, 2), 1), brief):
                 yield Setting(runtime, workers, threads, *batching)
     else:
         for runtime, layout, batching in product(peer.for_batches, ((1, CORES), (CORES, 1)), ((1, 0), (4, 1))):

@@ -75,11 +75,11 @@ def _onednn(threads: int, w_gate: Array, w_up: Array, w_down: Array) -> Forward:
     return forward
 
 
-def _onnx_runtime(threads: int, **weights: Array) -> Forward:
+def onnx_runtime(threads: int, w_gate: Array, w_up: Array, w_down: Array) -> Forward:
     import onnx
     import onnxruntime
 
-    model = onnx.parser.parse_model(GRAPH)
+    model, weights = onnx.parser.parse_model(GRAPH), {"w_gate": w_gate, "w_up": w_up, "w_down": w_down}
     model.graph.initializer.extend(onnx.numpy_helper.from_array(w, name) for name, w in weights.items())
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
@@ -91,5 +91,5 @@ RUNTIMES: dict[str, Callable[..., Forward]] = {
     "eager [in, out]": partial(_eager, order="C"),
     "eager [out, in]": partial(_eager, order="F"),
     "oneDNN": _onednn,
-    "ONNX Runtime": _onnx_runtime,
+    "ONNX Runtime": onnx_runtime,
 }

@@ -1,4 +1,4 @@
-"""What a peer is told on its command line."""
+"""A peer's settings, which it gets on its command line."""
 
 import argparse
 import json
