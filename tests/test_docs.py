@@ -34,7 +34,7 @@ def server():
 
 
 @pytest.mark.parametrize("block", [block for page in PAGES for block in blocks(page, "console")], ids=lambda b: b[:60])
-def test_each_curl_gives_the_answer_that_is_shown(server, block):
+def test_each_curl_gives_the_response_that_is_shown(server, block):
     command, shown = block.removeprefix("$ ").splitlines()
     printed = subprocess.run(server(command), shell=True, capture_output=True, text=True, check=True).stdout
     assert json.loads(printed) == json.loads(shown, parse_float=lambda text: pytest.approx(float(text), 1e-4, 0))

@@ -14,7 +14,7 @@ DEVICE = torch.device("cpu")
 pytestmark = pytest.mark.skipif(not launch.INTERPRETED, reason="on a GPU, run the benchmark itself")
 
 
-def test_tuning_keeps_a_faster_tile_refuses_a_wrong_one_and_leaves_the_other_lines(tmp_path, monkeypatch, capsys):
+def test_tuning_keeps_a_faster_tile_rejects_a_wrong_one_and_leaves_the_other_lines(tmp_path, monkeypatch, capsys):
     def kernel(layer, gpu):
         stages[:] = [gpu.choose("direct", name, 1, 1, 1)[0].stages for name in ("up", "experts_down")]
         return real_kernel(layer, gpu)
@@ -57,7 +57,7 @@ def test_a_wrong_result_is_not_timed():
         Layer("8x16", DEVICE).seconds(lambda x: x, 2, pytest.fail)
 
 
-def test_every_server_answers_under_load(monkeypatch):
+def test_every_server_responds_under_load(monkeypatch):
     find_tool("wrk")
     monkeypatch.setattr(served, "CELLS", [(1, 2)])
     lines = [line.split(" | ") for line in served.report(DEVICE, ["8x16"], 1).splitlines()[4:]]

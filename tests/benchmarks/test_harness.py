@@ -37,7 +37,7 @@ def test_a_run_gives_a_table_and_a_chart():
     assert f"{rate.per_second:,.0f}" in ElementTree.fromstring(chart.draw(results)).itertext()
 
 
-def test_a_wrong_answer_stops_the_run(served):
+def test_a_wrong_response_stops_the_run(served):
     layer, server = served
     x = layer.rows(3)
     request, y = request_for(US, "binary", x), layer.exact(x)[0]
@@ -46,7 +46,7 @@ def test_a_wrong_answer_stops_the_run(served):
         wrk.check(US, server, request, y * 1.0001)
 
 
-def test_refusals_are_not_counted_as_answers(served):
+def test_errors_are_not_counted_as_successes(served):
     layer, server = served
     request = request_for(US, "binary", layer.rows(1))._replace(paths=["/ffn?module=a", "/ffn?module=b"])
     rate = wrk.measure(server, request, clients=2, seconds=1)

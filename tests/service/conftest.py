@@ -19,7 +19,7 @@ def demo():
 
 
 @pytest.fixture(scope="session")
-def blocks():
+def module_contents():
     """The tensors and the metadata of each module that `resident` serves."""
     return {
         "wide": (random_tensors(96, 200, dtype=torch.bfloat16), {"activation": "silu"}),
@@ -31,11 +31,11 @@ def blocks():
 
 
 @pytest.fixture(scope="session")
-def module_files(blocks, tmp_path_factory):
+def module_files(module_contents, tmp_path_factory):
     folder = tmp_path_factory.mktemp("modules")
-    for name, (tensors, metadata) in blocks.items():
+    for name, (tensors, metadata) in module_contents.items():
         save_file(tensors, folder / f"{name}.safetensors", metadata)
-    return {name: folder / f"{name}.safetensors" for name in blocks}
+    return {name: folder / f"{name}.safetensors" for name in module_contents}
 
 
 @pytest.fixture(scope="session")

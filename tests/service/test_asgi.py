@@ -13,20 +13,20 @@ from fastapi.testclient import TestClient
 import gatedffn
 from gatedffn.errors import SetupError
 from support.maths import expected_ffn, random_rows
-from support.server import assert_refused, assert_served_close, is_running, wait_until
+from support.server import assert_error, assert_served_close, is_running, wait_until
 
 
-def test_a_test_client_starts_and_stops_the_engine(module_files, blocks, monkeypatch):
+def test_a_test_client_starts_and_stops_the_engine(module_files, module_contents, monkeypatch):
     monkeypatch.setenv("GATEDFFN_MAX_BODY", "1KiB")
     app, x, before = gatedffn.create_app(str(module_files["wide"])), random_rows(2, 96), psutil.Process().children()
-    assert_refused(TestClient(app).get("/health"), 503, "lifespan has not run")
+    assert_error(TestClient(app).get("/health"), 503, "lifespan has not run")
     with TestClient(app) as client:
         (engine,) = set(psutil.Process().children()).difference(before)
         y = client.post("/ffn/swiglu", json={"x": x.tolist()}).json()["y"]
-        assert_served_close(torch.tensor(y), expected_ffn(blocks["wide"][0], "silu", x)[0])
+        assert_served_close(torch.tensor(y), expected_ffn(module_contents["wide"][0], "silu", x)[0])
         assert client.get("/health").json()["limits"]["max_body"] == 1024
-        assert_refused(client.get("/modules", headers={"host": "site.test"}), 403, "only its own machine")
-        assert_refused(client.get("http://192.0.2.7/modules", headers={"host": "localhost"}), 403, "only on loopback")
+        assert_error(client.get("/modules", headers={"host": "site.test"}), 403, "only its own machine")
+        assert_error(client.get("http://192.0.2.7/modules", headers={"host": "localhost"}), 403, "only on loopback")
         engine.kill()
         wait_until(lambda: client.get("/health/live").status_code == 503)
     assert not is_running(engine)

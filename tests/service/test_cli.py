@@ -44,7 +44,7 @@ def test_a_port_in_use_is_one_line():
         assert_one_line(run_command("serve", "--port", taken.getsockname()[1]), "Address already in use")
 
 
-def test_every_flag_has_a_twin_in_the_environment(module_files, blocks):
+def test_every_flag_has_an_environment_variable(module_files, module_contents):
     env = {
         "GATEDFFN_SOURCES": " ".join(f"m={path}" for path in module_files.values()),
         "GATEDFFN_ONLY": "m.wi* m.plain",
@@ -60,7 +60,7 @@ def test_every_flag_has_a_twin_in_the_environment(module_files, blocks):
         }
         x = random_rows(5, 96)
         y = server.compute("/ffn/swiglu", {"x": x})["y"]
-        assert_rows_close(y, expected_ffn(blocks["wide"][0], "silu", x)[0], bound=0.03)
+        assert_rows_close(y, expected_ffn(module_contents["wide"][0], "silu", x)[0], bound=0.03)
         assert server.metric("batch_rows_count") == 3
 
 
@@ -72,13 +72,13 @@ def test_the_port_that_kubernetes_injects_is_ignored():
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests already run these kernels, on the GPU")
-def test_the_gpu_kernels_serve_in_the_interpreter(module_files, blocks):
+def test_the_gpu_kernels_serve_in_the_interpreter(module_files, module_contents):
     with serving(module_files["biased"], "--backend=triton", "--device=cpu", env={"TRITON_INTERPRET": "1"}) as server:
         assert server.http.get("/health").json()["backend"] == "triton"
         for dtype in (torch.float32, torch.bfloat16):
             x = random_rows(3, 33, dtype=dtype)
             y = server.compute("/ffn/swiglu", {"x": x})["y"]
-            assert_rows_close(y, expected_ffn(blocks["biased"][0], "silu", x)[0])
+            assert_rows_close(y, expected_ffn(module_contents["biased"][0], "silu", x)[0])
         assert server.http.post("/activations/swiglu", json={"gate": 1, "up": 2}).json()["y"] == pytest.approx(1.462117)
 
 

@@ -1,7 +1,7 @@
 """A strict stand-in for torch.cuda's streams, events and graphs, on CPU tensors.
 
 Work on a stream is as late as a GPU's may be: none of it happens until somebody waits for that stream, and until then
-its results are NaN. So a missing wait, or a buffer reused too early, gives a wrong answer on every run. What CUDA or
+its results are NaN. So a missing wait, or a buffer reused too early, gives a wrong result on every run. What CUDA or
 torch forbids raises `Misuse`.
 """
 
@@ -28,14 +28,14 @@ def require(condition, rule):
         raise Misuse(rule)
 
 
-class Here(threading.local):
+class ThreadState(threading.local):
     stream = None
     has_device = False
 
 
 class FakeCuda:
     def __init__(self, monkeypatch):
-        self.here = Here()
+        self.thread = ThreadState()
         self.pinned = []
         self.capturing = None
         self.replays = 0
@@ -67,37 +67,37 @@ class FakeCuda:
 
     def _on_stream(self, run):
         def launch(*arguments, **options):
-            if self.here.stream is None:
+            if self.thread.stream is None:
                 return run(*arguments, **options)
-            return self.here.stream.enqueue(partial(interpreting()(run), *arguments, **options))
+            return self.thread.stream.enqueue(partial(interpreting()(run), *arguments, **options))
 
         return launch
 
     @contextmanager
     def _device(self, device):
-        before, self.here.has_device = self.here.has_device, True
+        before, self.thread.has_device = self.thread.has_device, True
         try:
             yield
         finally:
-            self.here.has_device = before
+            self.thread.has_device = before
 
     @contextmanager
     def _stream(self, stream):
-        require(self.here.has_device, "a thread selects its device before a stream, or it touches GPU 0")
-        self.here.stream = stream
+        require(self.thread.has_device, "a thread selects its device before a stream, or it touches GPU 0")
+        self.thread.stream = stream
         try:
             with Deferring(self, stream):
                 yield
         finally:
-            self.here.stream = None
+            self.thread.stream = None
 
     def _set_stream(self, stream):
-        if self.here.stream:
-            self.here.contexts.close()
+        if self.thread.stream:
+            self.thread.contexts.close()
         if stream:
-            self.here.contexts = ExitStack()
-            self.here.contexts.enter_context(self._device(None))
-            self.here.contexts.enter_context(self._stream(stream))
+            self.thread.contexts = ExitStack()
+            self.thread.contexts.enter_context(self._device(None))
+            self.thread.contexts.enter_context(self._stream(stream))
 
     @contextmanager
     def _graph(self, graph, stream):
@@ -181,15 +181,15 @@ class Graph:
 
     def __init__(self, cuda):
         self.cuda, self.nodes, self.memory = cuda, [], None
-        self.is_spoilt = False  # by a call that a capture does not permit
+        self.is_invalidated = False  # by a call that a capture does not permit
 
     def pool(self):
-        require(not self.is_spoilt, "only a finished capture has a pool")
+        require(not self.is_invalidated, "only a finished capture has a pool")
         return self.memory
 
     def capture_begin(self, pool, capture_error_mode):
         self.begin_signature.bind(self, pool, capture_error_mode=capture_error_mode)
-        stream, pool = self.cuda.here.stream, pool or Pool()
+        stream, pool = self.cuda.thread.stream, pool or Pool()
         if pool.is_recording:
             raise RuntimeError("beginAllocateToPool: already recording to mempool_id")
         require(stream is not None, "the default stream cannot capture")
@@ -202,14 +202,14 @@ class Graph:
         self.memory, self.cuda.capturing, stream.graph, stream.has_captured = pool, self, self, True
 
     def capture_end(self):
-        require(self.cuda.here.stream.graph is self, "a capture ends on its own stream")
-        self.cuda.capturing = self.cuda.here.stream.graph = None
-        if self.is_spoilt:
+        require(self.cuda.thread.stream.graph is self, "a capture ends on its own stream")
+        self.cuda.capturing = self.cuda.thread.stream.graph = None
+        if self.is_invalidated:
             raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
         self.memory.is_recording = False
 
     def replay(self):
-        stream = self.cuda.here.stream
+        stream = self.cuda.thread.stream
         require(self.cuda.capturing is None, "no graph is replayed during a capture")
         require(self.memory.replay_stream in (None, stream), "graphs that share a pool run on one stream")
         self.memory.replay_stream = stream

@@ -25,7 +25,7 @@ def wait_until(condition, seconds=30):
     """What `condition` returns, once that is true."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
+        assert time.monotonic() < deadline, "timed out"
         time.sleep(0.01)
     return result
 
@@ -105,7 +105,7 @@ def assert_served_close(got, expected, bound=None):
     assert_rows_close(got, expected, bound, device=torch.device("cuda" if torch.cuda.is_available() else "cpu"))
 
 
-def assert_refused(response, status, message):
+def assert_error(response, status, message):
     assert response.status_code == status, response.text
     assert set(response.json()) == {"code", "detail"}
     assert re.search(message, response.json()["detail"]), response.json()["detail"]

@@ -1,4 +1,4 @@
-"""The safetensors library is the judge."""
+"""The safetensors library is the reference."""
 
 import numpy as np
 import pytest
@@ -42,7 +42,7 @@ def test_the_library_and_we_read_what_we_write(tensors):
 @settings(max_examples=600)
 @given(bodies.map(lambda tensors: b"".join(binary.encode(tensors))).flatmap(mutations))
 @example(b"\x02\0\0\0\0\0\0\0{}")
-def test_a_damaged_body_is_refused_or_read_as_the_library_reads_it(body):
+def test_a_damaged_body_is_rejected_or_read_as_the_library_reads_it(body):
     try:
         decoded, _ = binary.decode(body)
     except APIError as error:

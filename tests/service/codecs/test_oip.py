@@ -21,7 +21,7 @@ BODIES = [
 
 @settings(max_examples=600)
 @given(st.sampled_from(BODIES).flatmap(lambda body: st.tuples(mutations(body[0]), st.just(body[1]))))
-def test_a_damaged_body_is_refused_or_read_as_it_stands(body):
+def test_a_damaged_body_is_rejected_or_read_as_it_stands(body):
     document, tail = body
     try:
         x = oip.decode(document, document + tail).tensors["x"]

@@ -1,4 +1,4 @@
-"""Python's json module is the judge."""
+"""Python's json module is the reference."""
 
 import json
 import math
@@ -39,7 +39,7 @@ def assert_read_as(decoded, value):
     other=number_trees,
     module=st.sampled_from(["a", "[", "[]]"]),
 )
-def test_a_rectangle_of_numbers_is_read_and_anything_else_is_refused(x, other, module):
+def test_a_rectangle_of_numbers_is_read_and_anything_else_is_rejected(x, other, module):
     body = json.dumps({"x": x, "up": other, "module": module}).encode()
     if None in (shape_of(x), shape_of(other)):
         with pytest.raises(InvalidError):
@@ -53,7 +53,7 @@ def test_a_rectangle_of_numbers_is_read_and_anything_else_is_refused(x, other, m
 
 @settings(max_examples=600)
 @given(tensors.map(lambda x: json.dumps({"x": x.round(1).tolist()}).encode()).flatmap(mutations))
-def test_a_damaged_body_is_refused_or_read_as_python_reads_it(body):
+def test_a_damaged_body_is_rejected_or_read_as_python_reads_it(body):
     try:
         fields = text.decode(body, {"x"})
     except APIError as error:
@@ -66,7 +66,7 @@ def test_a_damaged_body_is_refused_or_read_as_python_reads_it(body):
 
 
 @given(tensors, st.sampled_from(list(FLOATS.values())))
-def test_an_answer_is_written_without_loss(x, dtype):
+def test_a_response_is_written_without_loss(x, dtype):
     y = x.astype(dtype).T
     written = json.loads(text.encode({"y": text.writable("y", y)}))["y"]
     assert np.array_equal(np.array(written).astype(dtype), y)

@@ -27,9 +27,9 @@ def test_a_right_output_passes_though_the_reference_is_taken_in_slices(reference
     assert reference.error(output) < 1e-7
 
 
-@pytest.mark.parametrize("spoil", [lambda row: row * 1.001, lambda row: np.nan, lambda row: 0])
-def test_one_wrong_row_fails(spoil, reference, output):
-    output[37] = spoil(output[37])
+@pytest.mark.parametrize("corrupt", [lambda row: row * 1.001, lambda row: np.nan, lambda row: 0])
+def test_one_wrong_row_fails(corrupt, reference, output):
+    output[37] = corrupt(output[37])
     with pytest.raises(SetupError, match="40 rows of float32 are off"):
         reference.verify(output)
 

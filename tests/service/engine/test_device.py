@@ -34,7 +34,7 @@ def assert_serves(module, tensors=TENSORS, rows=3):
 @pytest.fixture
 def gpu_device(monkeypatch):
     if torch.cuda.is_available():
-        gc.collect()  # destroying an earlier test's graph would spoil a capture
+        gc.collect()  # destroying an earlier test's graph would invalidate a capture
         return lambda backend="auto": Device("cuda:0", backend, max_rows=40)
     from support.fake_cuda import FakeCuda
 
@@ -51,7 +51,7 @@ def gpu_device(monkeypatch):
 
 
 @pytest.fixture
-def spoil(monkeypatch):
+def inject_fault(monkeypatch):
     """Makes the Triton FFN call `fault(x)` for its input."""
     call = gpu.FFN.__call__
     return lambda fault: monkeypatch.setattr(gpu.FFN, "__call__", lambda ffn, x, hidden: call(ffn, fault(x), hidden))
@@ -71,7 +71,7 @@ def test_a_cpu_serves_on_the_fused_kernel():
 
 
 @pytest.mark.parametrize("fault", ["driver", "architecture"])
-def test_auto_says_why_it_passes_over_a_gpu(fault, monkeypatch, tmp_path):
+def test_auto_says_why_it_skips_a_gpu(fault, monkeypatch, tmp_path):
     def is_available():
         if fault == "driver":
             warnings.warn("CUDA initialization: The NVIDIA driver is too old. Please update it", stacklevel=1)
@@ -103,9 +103,9 @@ def test_a_mixture_is_verified_and_graphed_and_its_experts_serve_alone(gpu_devic
 
 
 @pytest.mark.parametrize("zeroed", ["w_down", "w_gate w_up"])
-def test_weights_that_hide_a_broken_kernel_do_not_vouch_for_the_next_module(zeroed, gpu_device, spoil):
+def test_weights_that_hide_a_broken_kernel_do_not_skip_verifying_the_next_module(zeroed, gpu_device, inject_fault):
     device = gpu_device()
-    spoil(lambda x: x * 2 if len(x) == 32 else x)
+    inject_fault(lambda x: x * 2 if len(x) == 32 else x)
     assert load(device, TENSORS | {name: TENSORS[name] * 0 for name in zeroed.split()}).fallback is None
     assert load(device).backend == "torch"
 
@@ -133,8 +133,8 @@ def test_torch_on_a_gpu_is_staged_but_not_graphed(backend, dtype, gpu_device):
     assert_serves(module, tensors)
 
 
-def test_a_kernel_that_is_wrong_at_one_size_gives_way_to_torch_and_says_so(gpu_device, spoil, caplog):
-    spoil(lambda x: x * 1.01 if len(x) == 32 else x)
+def test_a_kernel_that_is_wrong_at_one_size_falls_back_to_torch_and_says_so(gpu_device, inject_fault, caplog):
+    inject_fault(lambda x: x * 1.01 if len(x) == 32 else x)
     module = load(gpu_device())
     assert module.backend == "torch"
     assert module.fallback == "the Triton kernels failed: 32 rows of float32 are off by more than " + (
@@ -144,8 +144,8 @@ def test_a_kernel_that_is_wrong_at_one_size_gives_way_to_torch_and_says_so(gpu_d
     assert_serves(module, rows=32)
 
 
-def test_a_wrong_graph_leaves_the_module_on_triton_and_says_so(gpu_device, spoil):
-    spoil(lambda x: x * 2 if len(x) == 4 else x)
+def test_a_wrong_graph_leaves_the_module_on_triton_and_says_so(gpu_device, inject_fault):
+    inject_fault(lambda x: x * 2 if len(x) == 4 else x)
     module = load(gpu_device())
     assert module.backend == "triton"
     assert module.fallback.startswith("a CUDA graph failed")
@@ -153,8 +153,8 @@ def test_a_wrong_graph_leaves_the_module_on_triton_and_says_so(gpu_device, spoil
 
 
 @pytest.mark.parametrize("rows", [4, 32], ids=["graph", "kernel"])
-def test_under_backend_triton_a_failed_check_is_fatal(rows, gpu_device, spoil):
-    spoil(lambda x: x * 2 if len(x) == rows else x)
+def test_under_backend_triton_a_failed_check_is_fatal(rows, gpu_device, inject_fault):
+    inject_fault(lambda x: x * 2 if len(x) == rows else x)
     with pytest.raises(SetupError, match=f"layer: .* {rows} rows of .* --backend auto would fall back"):
         load(gpu_device("triton"))
 
@@ -200,10 +200,10 @@ def test_weights_that_leave_float16s_range_are_no_fault_of_the_kernels(scale, gp
     ],
     ids=["allocator", "driver", "Triton", "cuBLAS", "host"],
 )
-def test_running_out_of_memory_fails_one_batch_or_one_load(error, gpu_device, spoil):
+def test_running_out_of_memory_fails_one_batch_or_one_load(error, gpu_device, inject_fault):
     device = gpu_device()
     module = load(device)
-    spoil(fail(error))
+    inject_fault(fail(error))
     assert "ran out of memory for this batch" in device.diagnose(error).detail
     with pytest.raises(UnavailableError, match="ran out of memory while loading layer"):
         load(device)
@@ -211,18 +211,18 @@ def test_running_out_of_memory_fails_one_batch_or_one_load(error, gpu_device, sp
     assert_serves(module)
 
 
-def test_an_error_that_passes_is_not_a_failed_device_even_on_a_full_one(gpu_device, monkeypatch):
+def test_a_transient_error_is_not_a_failed_device_even_on_a_full_one(gpu_device, monkeypatch):
     device = gpu_device()
     monkeypatch.setattr(torch.Tensor, "item", fail(RuntimeError("CUDA error: out of memory")))
     assert device.diagnose(error := RuntimeError("CUDA error: invalid argument")) is error
     assert device.failure is None
 
 
-def test_an_error_that_sticks_fails_the_device_and_is_no_reason_to_fall_back(gpu_device, spoil, monkeypatch):
+def test_a_sticky_error_fails_the_device_and_is_no_reason_to_fall_back(gpu_device, inject_fault, monkeypatch):
     device, sticky = gpu_device(), fail(RuntimeError("CUDA error: an illegal memory access\nCompile with …"))
     monkeypatch.setattr(torch.Tensor, "item", sticky)
     assert "has failed" in device.diagnose(RuntimeError()).detail
     assert device.failure == f"{device.torch} has failed: RuntimeError: CUDA error: an illegal memory access"
-    spoil(sticky)
+    inject_fault(sticky)
     with pytest.raises(SetupError, match="try --backend torch"):
         load(device)

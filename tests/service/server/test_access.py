@@ -1,8 +1,8 @@
-"""With no key, a server on loopback answers no web page."""
+"""With no key, a server on loopback rejects requests from web pages."""
 
 import pytest
 
-from support.server import assert_refused, serving
+from support.server import assert_error, serving
 
 GUARDED = [
     ("GET", "/modules"),
@@ -27,10 +27,10 @@ FOREIGN = [
 
 
 @pytest.mark.parametrize("headers", FOREIGN, ids=str)
-def test_a_foreign_host_or_origin_is_told_the_way_out(resident, headers):
+def test_a_foreign_host_or_origin_is_told_which_settings_allow_it(resident, headers):
     for method, path in GUARDED:
         assert resident.http.request(method, path, headers=headers, json={"x": [0] * 96}).status_code == 403, path
-    assert_refused(resident.http.get("/modules", headers=headers), 403, "GATEDFFN_API_KEY, or with --allow-anonymous")
+    assert_error(resident.http.get("/modules", headers=headers), 403, "GATEDFFN_API_KEY, or with --allow-anonymous")
     assert resident.http.get("/health/ready", headers=headers).status_code == 200
 
 
@@ -40,6 +40,6 @@ def test_the_machines_own_names_pass(resident, name):
 
 
 @pytest.mark.parametrize(("flags", "key"), [(["--allow-anonymous"], None), ([], "sesame")], ids=["anonymous", "key"])
-def test_each_way_out_lets_a_proxy_through(module_files, flags, key):
+def test_a_key_or_allow_anonymous_lets_a_proxy_through(module_files, flags, key):
     with serving(module_files["plain"], *flags, key=key) as server:
         assert server.http.get("/modules", headers={"host": "site.test", "origin": "https://site.test"}).is_success

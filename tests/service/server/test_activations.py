@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 
 from support.maths import CLAMPS, EXACT, FLOAT64, GATED_NAMES, PARAMETERS, exact, expected_gated, random_rows
-from support.server import BINARY, assert_refused
+from support.server import BINARY, assert_error
 
 X = torch.tensor([[-11.0, -6, -3.75, -0.25], [0, 0.5, 4, 17]])
 
@@ -16,32 +16,32 @@ def test_values_and_derivatives_in_both_encodings(demo, name, dtype, bound):
     options = PARAMETERS.get(name, {})
     binary = demo.compute(f"/activations/{name}", {"x": X.to(getattr(torch, dtype))}, derivative=True, **options)
     body = {"x": X.tolist(), "derivative": True, "dtype": dtype, **options}
-    answer = demo.http.post(f"/activations/{name}", json=body).json()
-    assert (answer["shape"], answer["dtype"], binary["y"].dtype) == ([2, 4], dtype, getattr(torch, dtype))
+    result = demo.http.post(f"/activations/{name}", json=body).json()
+    assert (result["shape"], result["dtype"], binary["y"].dtype) == ([2, 4], dtype, getattr(torch, dtype))
     for key, derivative in (("y", False), ("dx", True)):
         expected = exact(name, X, *options.values(), derivative=derivative)
-        for got in (binary[key].double(), torch.tensor(answer[key], dtype=torch.float64)):
+        for got in (binary[key].double(), torch.tensor(result[key], dtype=torch.float64)):
             torch.testing.assert_close(got, expected, rtol=bound, atol=1e-30)
 
 
 @pytest.mark.parametrize(("path", "name"), [*GATED_NAMES.items(), ("mish", "mish")])
 def test_gated_values_and_gradients(demo, path, name):
     up, grad = X.flip(0) + 0.125, X.flip(1) - 1
-    answer = demo.compute(f"/activations/{path}", {"gate": X, "up": up, "grad": grad}, derivative=True)
+    result = demo.compute(f"/activations/{path}", {"gate": X, "up": up, "grad": grad}, derivative=True)
     f, slope = exact(name, X), exact(name, X, derivative=True)
     expected = {"y": f * up, "dgate": slope * up * grad, "dup": f * grad}
-    torch.testing.assert_close(answer, expected, rtol=5e-5, atol=1e-30, check_dtype=False)
+    torch.testing.assert_close(result, expected, rtol=5e-5, atol=1e-30, check_dtype=False)
 
 
 def test_one_number_in_gives_one_number_out(demo):
-    answer = demo.http.post("/activations/swiglu", json={"gate": 1, "up": 2}).json()
-    assert answer == {"y": pytest.approx(1.4621, abs=1e-4), "shape": [], "dtype": "float32"}
+    result = demo.http.post("/activations/swiglu", json={"gate": 1, "up": 2}).json()
+    assert result == {"y": pytest.approx(1.4621, abs=1e-4), "shape": [], "dtype": "float32"}
 
 
 def test_prelu_takes_a_slope_for_each_channel_and_returns_their_gradients(demo):
     body = {"x": [[-1, -2], [-4, 3]], "alpha": [0.5, 0.25], "derivative": True}
-    answer = demo.http.post("/activations/prelu", json=body).json()
-    assert (answer["y"], answer["dalpha"]) == ([[-0.5, -0.5], [-2, 3]], [-5, -2])
+    result = demo.http.post("/activations/prelu", json=body).json()
+    assert (result["y"], result["dalpha"]) == ([[-0.5, -0.5], [-2, 3]], [-5, -2])
 
 
 def test_infinities_reach_their_limits_through_safetensors(demo):
@@ -51,11 +51,11 @@ def test_infinities_reach_their_limits_through_safetensors(demo):
 
 def test_softmax_along_an_axis_with_a_mask_and_a_gradient(demo):
     x, grad = torch.tensor([[0, 1.0], [-inf, 2], [1, 3]]), torch.tensor([[1.0, 0], [5, 2], [0, 0]])
-    answer = demo.compute("/activations/Softmax", {"x": x, "grad": grad}, axis=0, derivative=True)
+    result = demo.compute("/activations/Softmax", {"x": x, "grad": grad}, axis=0, derivative=True)
     wide = x.double().requires_grad_()
     y = wide.softmax(0)
     y.backward(grad.double())
-    torch.testing.assert_close(answer, {"y": y.detach(), "dx": wide.grad}, rtol=5e-5, atol=0, check_dtype=False)
+    torch.testing.assert_close(result, {"y": y.detach(), "dx": wide.grad}, rtol=5e-5, atol=0, check_dtype=False)
 
 
 def test_a_large_tensor_and_an_empty_one(demo):
@@ -94,7 +94,7 @@ def test_clamps_with_their_derivatives(demo, clamps):
     torch.testing.assert_close(found, expected, rtol=5e-5, atol=0, check_dtype=False)
 
 
-def test_the_gate_decides_among_mixed_dtypes(demo):
+def test_the_output_takes_the_dtype_of_gate(demo):
     y = demo.compute("/activations/reglu", {"gate": torch.tensor([2.0]).half(), "up": torch.tensor([3])})["y"]
     assert (y.dtype, y.item()) == (torch.float16, 6)
 
@@ -135,5 +135,5 @@ def test_the_list_has_every_activation_with_its_gated_name_and_parameters(demo):
         ("relu2", {"x": [1e30]}, 422, "JSON cannot hold; safetensors"),
     ],
 )
-def test_a_mistake_is_named(demo, path, body, status, message):
-    assert_refused(demo.http.post(f"/activations/{path}", json=body), status, message)
+def test_a_bad_request_gets_a_clear_error(demo, path, body, status, message):
+    assert_error(demo.http.post(f"/activations/{path}", json=body), status, message)

@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from support.server import BINARY, assert_refused
+from support.server import BINARY, assert_error
 
 PATH = "/activations/relu"
 CLEAN = json.dumps({"x": [[1.5, -2], [3, 4e2]]}, indent=2)
@@ -39,7 +39,7 @@ def entry(dtype="F32", shape=(2,), offsets=(0, 8)):
     ],
     ids=["bom", "powershell", "utf-16-be", "crlf", "curl", "chunked", "gzip", "deflate", "javascript"],
 )
-def test_json_as_people_save_it_gives_the_same_answer(demo, content, headers):
+def test_json_as_people_save_it_gives_the_same_response(demo, content, headers):
     assert demo.http.post(PATH, content=content, headers=headers).json()["y"] == [[1.5, 0], [3, 400]]
 
 
@@ -79,8 +79,8 @@ def test_json_as_people_save_it_gives_the_same_answer(demo, content, headers):
     ],
     ids=lambda value: repr(value)[:30],
 )
-def test_bad_json_is_named(demo, content, status, message):
-    assert_refused(demo.http.post(PATH, content=content), status, message)
+def test_bad_json_gets_a_clear_error(demo, content, status, message):
+    assert_error(demo.http.post(PATH, content=content), status, message)
 
 
 @pytest.mark.parametrize(
@@ -107,11 +107,11 @@ def test_bad_json_is_named(demo, content, status, message):
     ],
     ids=lambda value: repr(value)[-30:],
 )
-def test_bad_safetensors_is_named(demo, content, status, message):
-    assert_refused(demo.http.post(PATH, content=content, headers=BINARY), status, message)
+def test_bad_safetensors_gets_a_clear_error(demo, content, status, message):
+    assert_error(demo.http.post(PATH, content=content, headers=BINARY), status, message)
 
 
-def test_a_tensor_at_an_odd_offset_is_read_rightly(demo):
+def test_a_tensor_at_an_odd_offset_is_read_correctly(demo):
     header = json.dumps({"x": entry()}).encode()
     body = with_header(header + b" " * (1 - len(header) % 2), torch.tensor([3.0, -1]).numpy().tobytes())
     response = demo.http.post(PATH, content=body, headers={"content-type": "Application/Octet-Stream"})
@@ -123,5 +123,5 @@ def test_a_tensor_at_an_odd_offset_is_read_rightly(demo):
     [(b"{}", "br", "must be gzip or deflate"), (b"{}", "gzip", "not gzip"), (gzip.compress(b"{}")[:-3], "gzip", "cut")],
     ids=["unknown", "plain", "cut"],
 )
-def test_bad_compression_is_named(demo, content, encoding, message):
-    assert_refused(demo.http.post(PATH, content=content, headers={"content-encoding": encoding}), 400, message)
+def test_bad_compression_gets_a_clear_error(demo, content, encoding, message):
+    assert_error(demo.http.post(PATH, content=content, headers={"content-encoding": encoding}), 400, message)

@@ -12,7 +12,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from support.server import BINARY, assert_refused, serving
+from support.server import BINARY, assert_error, serving
 from support.tools import run_tool
 
 RELU = "/activations/relu"
@@ -82,14 +82,14 @@ def saved(save, *arguments):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_body_of_another_kind_is_named(demo, path, headers, body, cause):
-    assert_refused(demo.http.post(path, content=body, headers=headers), 400, cause)
+    assert_error(demo.http.post(path, content=body, headers=headers), 400, cause)
 
 
 @pytest.mark.parametrize("key", ["Beta", "betta", "ALPHA", "Hidden"])
-def test_a_misspelt_option_in_the_metadata_is_refused(demo, key):
+def test_a_misspelt_option_in_the_metadata_is_rejected(demo, key):
     tensors = {"x": torch.ones(1), "w_up": torch.ones(1, 1), "w_down": torch.ones(1, 1)}
     body = safetensors.torch.save(tensors, {key: "5", "format": "pt"})
-    assert_refused(demo.http.post("/ffn/swish", content=body, headers=BINARY), 422, f"has '{key}'.*did you mean")
+    assert_error(demo.http.post("/ffn/swish", content=body, headers=BINARY), 422, f"has '{key}'.*did you mean")
 
 
 @pytest.mark.parametrize("path", ["/modules", "/health", "/metrics", "/", "/static/icon.svg", "/nowhere", "/v2"])

@@ -8,7 +8,7 @@ import tritonclient.http as triton
 
 from support.maths import expected_experts, expected_ffn, random_routes, random_rows, random_tensors
 from support.mixtures import write_mixture
-from support.server import assert_refused, assert_served_close, serving
+from support.server import assert_error, assert_served_close, serving
 
 EXPERTS, TOP_K, WIDTH = 6, 3, 24
 TENSORS = random_tensors(WIDTH, 40, dtype=torch.bfloat16, experts=EXPERTS)
@@ -90,7 +90,7 @@ def test_one_expert_is_a_dense_module_but_the_list_has_the_mixture_once(server):
     ]
     assert listed == [(WHOLE, EXPERTS, list(range(EXPERTS))), (PART, EXPERTS, list(HELD))]
     assert server.http.get(f"/modules/{PART}.4").json()["experts"] is None
-    assert_refused(server.http.get(f"/modules/{PART}.3"), 404, "holds no expert '3'")
+    assert_error(server.http.get(f"/modules/{PART}.3"), 404, "holds no expert '3'")
 
 
 def test_concurrent_requests_keep_their_own_routes_and_bits(server):
@@ -136,22 +136,20 @@ def test_the_open_inference_protocol_takes_the_three_inputs(server, binary):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_mistake_is_named_before_it_queues(server, change, message):
+def test_a_bad_request_gets_a_clear_error_before_it_queues(server, change, message):
     body = {"x": [0] * WIDTH, "expert_ids": [1, 4], "expert_weights": [0.5, 0.5], "module": WHOLE}
     batches = server.metric("batch_rows_count")
-    assert_refused(server.http.post("/ffn", json=body | change), 422, message)
+    assert_error(server.http.post("/ffn", json=body | change), 422, message)
     assert server.metric("batch_rows_count") == batches
 
 
-def test_swapped_ids_and_weights_are_refused(server):
+def test_swapped_ids_and_weights_are_rejected(server):
     tensors = request(2)
     swapped = tensors | {"expert_ids": tensors["expert_weights"], "expert_weights": tensors["expert_ids"]}
-    assert_refused(
-        server.post_tensors("/ffn", swapped, module=WHOLE), 422, "expert_ids is float32, but must be integers"
-    )
+    assert_error(server.post_tensors("/ffn", swapped, module=WHOLE), 422, "expert_ids is float32, but must be integers")
 
 
-def test_a_request_that_names_other_weights_is_refused(server):
+def test_a_request_that_names_other_weights_is_rejected(server):
     whole, part = (server.http.get(f"/modules/{name}").json()["digest"] for name in (WHOLE, PART))
     assert server.post_tensors("/ffn", request(1), module=WHOLE, digest=whole).status_code == 200
-    assert_refused(server.post_tensors("/ffn", request(1), module=WHOLE, digest=part), 412, "other weights")
+    assert_error(server.post_tensors("/ffn", request(1), module=WHOLE, digest=part), 412, "other weights")

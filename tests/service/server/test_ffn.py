@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save
 
 from support.maths import CLAMPS, EXACT, GATED_NAMES, PARAMETERS, expected_ffn, random_rows, random_tensors
-from support.server import BINARY, assert_refused, assert_served_close
+from support.server import BINARY, assert_error, assert_served_close
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -16,9 +16,9 @@ def as_lists(tensors):
 
 
 @pytest.fixture
-def expected(blocks):
+def expected(module_contents):
     def expected(name, x):
-        tensors, metadata = blocks[name]
+        tensors, metadata = module_contents[name]
         activation = {"gelu_new": "gelu_tanh"}.get(metadata["activation"], metadata["activation"])
         return expected_ffn(tensors, activation, x, beta=float(metadata.get("beta", 1)))
 
@@ -27,31 +27,31 @@ def expected(blocks):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("name", "width"), [("wide", 96), ("biased", 33), ("square", 8), ("plain", 8), ("double", 8)])
-def test_a_resident_module_answers_in_the_encoding_and_dtype_of_the_request(resident, expected, name, width, dtype):
+def test_a_resident_module_responds_in_the_encoding_and_dtype_of_the_request(resident, expected, name, width, dtype):
     x = random_rows(2, 3, width, dtype=DTYPES[dtype])
     y, hidden = expected(name, x)
 
-    answer = resident.compute("/ffn", {"x": x}, module=name, hidden=True)
-    assert {tensor.dtype for tensor in answer.values()} == {x.dtype}
-    assert_served_close(answer["y"], y)
-    assert_served_close(answer["hidden"], hidden)
+    result = resident.compute("/ffn", {"x": x}, module=name, hidden=True)
+    assert {tensor.dtype for tensor in result.values()} == {x.dtype}
+    assert_served_close(result["y"], y)
+    assert_served_close(result["hidden"], hidden)
 
-    answer = resident.http.post("/ffn", json={"x": x.tolist(), "module": name, "dtype": dtype}).json()
-    assert_served_close(torch.tensor(answer.pop("y"), dtype=x.dtype), y)
-    assert answer == {"module": name, "shape": list(y.shape), "dtype": dtype}
+    result = resident.http.post("/ffn", json={"x": x.tolist(), "module": name, "dtype": dtype}).json()
+    assert_served_close(torch.tensor(result.pop("y"), dtype=x.dtype), y)
+    assert result == {"module": name, "shape": list(y.shape), "dtype": dtype}
 
 
 @pytest.mark.parametrize("shape", [(96,), (1, 96), (0, 96), (2, 0, 96), (1, 1, 1, 96), (1300, 96), (5000, 96)])
 def test_the_leading_shape_is_kept_however_many_batches_it_takes(resident, expected, shape):
     x = random_rows(*shape)
-    answer = resident.compute("/ffn/swiglu", {"x": x}, module="wide", hidden=True)
-    for got, wanted in zip((answer["y"], answer["hidden"]), expected("wide", x), strict=True):
+    result = resident.compute("/ffn/swiglu", {"x": x}, module="wide", hidden=True)
+    for got, wanted in zip((result["y"], result["hidden"]), expected("wide", x), strict=True):
         assert_served_close(got, wanted)
 
 
 def test_an_empty_json_list_is_zero_rows(demo):
-    answer = demo.http.post("/ffn/swiglu", json={"x": []}).json()
-    assert (answer["y"], answer["shape"]) == ([], [0, 4])
+    result = demo.http.post("/ffn/swiglu", json={"x": []}).json()
+    assert (result["y"], result["shape"]) == ([], [0, 4])
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.int64, torch.uint8], ids=str)
@@ -64,21 +64,21 @@ def test_a_resident_module_reads_float64_and_integers_as_float32(resident, expec
 
 @pytest.mark.parametrize("variant", [*GATED_NAMES, *EXACT, "SwiGLU", "geglu-tanh", "gelu_new"])
 def test_every_variant_has_a_demo_module(demo, variant):
-    answer = demo.http.post(f"/ffn/{variant}", json={"x": [1, 2, 3, 4]}).json()
-    assert answer["module"] == "demo." + variant.lower().replace("-", "_").replace("_new", "_tanh")
+    result = demo.http.post(f"/ffn/{variant}", json={"x": [1, 2, 3, 4]}).json()
+    assert result["module"] == "demo." + variant.lower().replace("-", "_").replace("_new", "_tanh")
 
 
 @pytest.mark.parametrize("gated", [True, False], ids=["gated", "plain"])
 @pytest.mark.parametrize("name", EXACT)
 def test_posted_weights_with_every_activation(demo, name, gated):
     tensors, x, options = random_tensors(5, 7, 3, gated=gated, biases=True), random_rows(2, 5), PARAMETERS.get(name, {})
-    answer = demo.http.post(
+    result = demo.http.post(
         f"/ffn/{name}", json={"x": x.tolist(), **as_lists(tensors), **options, "hidden": True}
     ).json()
     y, hidden = expected_ffn(tensors, name, x, **options)
-    assert answer["module"] is None
-    assert_served_close(torch.tensor(answer["y"]), y)
-    assert_served_close(torch.tensor(answer["hidden"]), hidden)
+    assert result["module"] is None
+    assert_served_close(torch.tensor(result["y"]), y)
+    assert_served_close(torch.tensor(result["hidden"]), hidden)
 
 
 @pytest.mark.parametrize("w_dtype", [torch.float64, torch.bfloat16], ids=str)
@@ -116,14 +116,14 @@ def test_a_16_bit_dtype_does_not_round_json_weights_and_null_is_absent(demo):
         ({"swiglu_limit": "7"}, "clamp"),
     ],
 )
-def test_posted_weights_that_say_they_are_for_other_maths_are_refused(demo, metadata, message):
+def test_posted_weights_that_say_they_are_for_other_maths_are_rejected(demo, metadata, message):
     body = save({"x": torch.ones(4), **random_tensors(4, 8)}, metadata)
-    assert_refused(demo.http.post("/ffn/swiglu", content=body, headers=BINARY), 422, message)
+    assert_error(demo.http.post("/ffn/swiglu", content=body, headers=BINARY), 422, message)
 
 
-def test_an_empty_answer_too_wide_for_any_array_is_refused(demo):
+def test_an_empty_response_too_wide_for_any_array_is_rejected(demo):
     tensors = {"x": torch.empty(2**47, 0, 1), "w_up": torch.ones(1, 1), "w_down": torch.ones(1, 65536)}
-    assert_refused(demo.post_tensors("/ffn/relu", tensors), 400, "no body can hold")
+    assert_error(demo.post_tensors("/ffn/relu", tensors), 400, "no body can hold")
 
 
 def test_a_transformers_state_dict_is_taken_as_it_is(demo):
@@ -146,7 +146,7 @@ def test_safetensors_carries_nan_and_infinity_and_json_says_that_it_cannot(demo)
     y = demo.compute("/ffn/relu", {"x": torch.tensor([[1e30], [nan], [-1]]), **weights})["y"]
     torch.testing.assert_close(y, torch.tensor([[inf], [nan], [0]]), equal_nan=True)
     response = demo.http.post("/ffn/relu", json={"x": [[1], [1e30]], **as_lists(weights)})
-    assert_refused(response, 422, r"y\[1\]\[0\] is inf, which JSON cannot hold; safetensors")
+    assert_error(response, 422, r"y\[1\]\[0\] is inf, which JSON cannot hold; safetensors")
 
 
 def test_concurrent_requests_share_batches_and_each_gets_its_own_rows(resident, expected):
@@ -203,8 +203,8 @@ TINY = {"x": [1], "w_up": [[1]], "w_down": [[1]]}
         ("/ffn/relu", TINY | {"w_up": [[1, 2]], "w_down": [[1, 2]]}, 422, "w_down has shape.*is it transposed"),
     ],
 )
-def test_a_mistake_is_named(resident, path, body, status, message):
-    assert_refused(resident.http.post(path, json=body), status, message)
+def test_a_bad_request_gets_a_clear_error(resident, path, body, status, message):
+    assert_error(resident.http.post(path, json=body), status, message)
 
 
 def test_an_option_may_be_repeated_with_one_value(resident):
@@ -212,12 +212,12 @@ def test_an_option_may_be_repeated_with_one_value(resident):
     assert len(response.json()["hidden"]) == 20
 
 
-def test_scales_beside_8_bit_weights_are_refused_rather_than_dropped(demo):
+def test_scales_beside_8_bit_weights_are_rejected_rather_than_dropped(demo):
     tensors = {name: torch.ones(1, 1, dtype=torch.int8) for name in ("up_proj.weight", "down_proj.weight")}
     response = demo.post_tensors("/ffn/relu", {"x": torch.ones(1), **tensors, "up_proj.weight_scale": torch.ones(1)})
-    assert_refused(response, 422, "'up_proj.weight_scale' is not a field")
+    assert_error(response, 422, "'up_proj.weight_scale' is not a field")
 
 
-def test_a_dtype_that_contradicts_a_binary_tensor_is_refused(demo):
+def test_a_dtype_that_contradicts_a_binary_tensor_is_rejected(demo):
     response = demo.post_tensors("/ffn/swiglu", {"x": torch.ones(4)}, dtype="float16")
-    assert_refused(response, 422, "dtype is float16, but x is float32")
+    assert_error(response, 422, "dtype is float16, but x is float32")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gatedffn
-from support.server import assert_refused
+from support.server import assert_error
 
 FUSED = "triton" if torch.cuda.is_available() else "cpu"
 DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
@@ -43,18 +43,18 @@ def test_modules_are_described_with_the_back_end_that_serves_each(resident):
     assert listed["double"]["backend"] == "torch"
 
 
-def test_metrics_count_requests_rows_and_refusals(resident):
+def test_metrics_count_requests_rows_and_errors(resident):
     names = ["requests_total", "batch_rows_sum", "batch_requests_sum", "queue_seconds_count", "compute_seconds_count"]
 
     def read():
         return [resident.metric(name, **({"route": "/ffn"} if name == names[0] else {})) for name in names]
 
     before, busy = read(), resident.metric("engine_busy_seconds_total")
-    refused = resident.metric("refusals_total", cause="invalid")
+    errors = resident.metric("refusals_total", cause="invalid")
     resident.compute("/ffn", {"x": torch.ones(7, 96)}, module="wide")
     resident.http.post("/ffn", json={})
     assert [now - then for now, then in zip(read(), before, strict=True)] == [2, 7, 1, 1, 1]
-    assert resident.metric("refusals_total", cause="invalid") == refused + 1
+    assert resident.metric("refusals_total", cause="invalid") == errors + 1
     assert resident.metric("engine_busy_seconds_total") > busy
     assert resident.metric("device_memory_bytes") > resident.metric("module_bytes") > 0
     assert all(line.startswith(("#", "gatedffn_")) for line in resident.http.get("/metrics").text.splitlines())
@@ -63,9 +63,9 @@ def test_metrics_count_requests_rows_and_refusals(resident):
 def test_unknown_paths_and_names_add_no_series(demo):
     def wander(numbers):
         for number in numbers:
-            assert_refused(demo.http.get(f"/{number}"), 404, "there is no GET")
-            assert_refused(demo.http.post(f"/ffn/{number}"), 404, "no activation")
-            assert_refused(demo.http.get(f"/modules/{number}"), 404, "no module")
+            assert_error(demo.http.get(f"/{number}"), 404, "there is no GET")
+            assert_error(demo.http.post(f"/ffn/{number}"), 404, "no activation")
+            assert_error(demo.http.get(f"/modules/{number}"), 404, "no module")
         demo.http.get("/metrics")
         return len(demo.http.get("/metrics").text.splitlines())
 
@@ -74,11 +74,11 @@ def test_unknown_paths_and_names_add_no_series(demo):
 
 def test_a_wrong_method_names_the_right_one(demo):
     response = demo.http.get("/ffn/swiglu")
-    assert_refused(response, 405, "there is no GET '/ffn/swiglu'")
+    assert_error(response, 405, "there is no GET '/ffn/swiglu'")
     assert response.headers["allow"] == "POST"
 
 
-def test_answers_carry_their_timing_and_a_request_id(demo):
+def test_responses_carry_their_timing_and_a_request_id(demo):
     def headers(**sent):
         return demo.http.post("/ffn/swiglu", json={"x": [1, 2, 3, 4]}, headers=sent).headers
 
@@ -89,6 +89,6 @@ def test_answers_carry_their_timing_and_a_request_id(demo):
 
 
 @pytest.mark.parametrize("connection", ["keep-alive", "close"])
-def test_an_answer_with_no_body_still_arrives(demo, connection):
+def test_a_response_with_no_body_still_arrives(demo, connection):
     response = demo.http.head("/health", headers={"connection": connection}, timeout=10)
     assert (response.status_code, response.content) == (200, b"")

@@ -60,13 +60,13 @@ def results(resident):
 
 
 @pytest.mark.parametrize("name", [name for name in REQUESTS if name != "wrong width"])
-def test_kserves_client_gets_the_right_rows(results, blocks, name):
+def test_kserves_client_gets_the_right_rows(results, module_contents, name):
     result = results[name]
     assert "error" not in result, result["error"]
     assert (result["id"], result["model"]) == (name, "biased")
     assert result["dtype"] == REQUESTS[name]["datatype"].replace("FP", "float")
     y = torch.tensor(result["y"], dtype=getattr(torch, result["dtype"]))
-    assert_served_close(y, expected_ffn(blocks["biased"][0], "silu", X)[0])
+    assert_served_close(y, expected_ffn(module_contents["biased"][0], "silu", X)[0])
 
 
 def test_kserves_client_shows_an_errors_cause(results):

@@ -26,11 +26,11 @@ def infer(client, x, datatype="FP32", binary=True, model="biased", **options):
 
 
 @pytest.fixture
-def check(blocks):
+def check(module_contents):
     def check(result, x):
         y = result.as_numpy("y")
         assert y.dtype == x.dtype
-        assert_served_close(to_tensor(y), expected_ffn(blocks["biased"][0], "silu", to_tensor(x))[0])
+        assert_served_close(to_tensor(y), expected_ffn(module_contents["biased"][0], "silu", to_tensor(x))[0])
 
     return check
 
@@ -74,7 +74,7 @@ def test_compression_both_ways(client, check, algorithm):
     check(infer(client, x, request_compression_algorithm=algorithm, response_compression_algorithm=algorithm), x)
 
 
-def test_an_answer_is_compressed_only_for_a_client_that_names_one_encoding(resident):
+def test_a_response_is_compressed_only_for_a_client_that_names_one_encoding(resident):
     body = {"inputs": [{"name": "x", "shape": [8], "datatype": "FP32", "data": [0] * 8}]}
     for accepted, used in (("gzip", "gzip"), ("gzip, deflate", None)):
         response = resident.http.post("/v2/models/plain/infer", json=body, headers={"accept-encoding": accepted})
@@ -114,20 +114,20 @@ def test_what_other_clients_add_is_accepted(resident, extra):
     assert response.json()["outputs"][0]["data"] == [0] * 8
 
 
-def test_a_raw_binary_request_is_rows_of_float32(resident, blocks):
+def test_a_raw_binary_request_is_rows_of_float32(resident, module_contents):
     x, path, headers = random_rows(3, 33), "/v2/models/biased/infer", {"inference-header-content-length": "0"}
     response = resident.http.post(path, content=x.numpy().tobytes(), headers=headers)
     y = np.frombuffer(response.content, np.float32, offset=int(response.headers["inference-header-content-length"]))
-    assert_served_close(torch.tensor(y).view(3, 9), expected_ffn(blocks["biased"][0], "silu", x)[0])
+    assert_served_close(torch.tensor(y).view(3, 9), expected_ffn(module_contents["biased"][0], "silu", x)[0])
     assert "not whole rows of 33" in resident.http.post(path, content=bytes(100), headers=headers).json()["error"]
 
 
-def test_nested_data_in_any_encoding(resident, blocks):
+def test_nested_data_in_any_encoding(resident, module_contents):
     x = random_rows(2, 33, dtype=torch.bfloat16)
     body = json.dumps({"inputs": [{"name": "x", "shape": [2, 33], "datatype": "BF16", "data": x.tolist()}]})
     (y,) = resident.http.post("/v2/models/biased/infer", content=body.encode("utf-16")).json()["outputs"]
     got = torch.tensor(y["data"], dtype=x.dtype).view(y["shape"])
-    assert_served_close(got, expected_ffn(blocks["biased"][0], "silu", x)[0])
+    assert_served_close(got, expected_ffn(module_contents["biased"][0], "silu", x)[0])
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_nested_data_in_any_encoding(resident, blocks):
         ({"parameters": {"binary_data_size": 16}}, b"\0" * 16, 422, "FP32 [1, 8] takes 32"),
     ],
 )
-def test_a_tensor_that_does_not_match_its_description_is_named(resident, change, tail, status, message):
+def test_a_tensor_that_does_not_match_its_description_gets_a_clear_error(resident, change, tail, status, message):
     text = json.dumps({"inputs": [{"name": "x", "shape": [1, 8], "datatype": "FP32", **change}]}).encode()
     headers = {"inference-header-content-length": str(len(text))} if tail else {}
     response = resident.http.post("/v2/models/plain/infer", content=text + (tail or b""), headers=headers)
@@ -152,7 +152,7 @@ def test_a_tensor_that_does_not_match_its_description_is_named(resident, change,
 
 
 @pytest.mark.parametrize("length", ["3", "-1", "x", "9" * 5000], ids=lambda value: value[:3])
-def test_a_json_length_past_the_body_is_refused(resident, length):
+def test_a_json_length_past_the_body_is_rejected(resident, length):
     response = resident.http.post(
         "/v2/models/plain/infer", content=b"{}", headers={"inference-header-content-length": length}
     )

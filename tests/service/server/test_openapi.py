@@ -20,7 +20,7 @@ def operations(document):
     return [(path, method, each) for path, methods in document["paths"].items() for method, each in methods.items()]
 
 
-def test_whatever_schemathesis_sends_the_answer_is_a_documented_one_and_never_500(demo, document, tmp_path):
+def test_whatever_schemathesis_sends_the_response_is_a_documented_one_and_never_500(demo, document, tmp_path):
     assert not any("500" in operation["responses"] for _, _, operation in operations(document))
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{demo.url}/openapi.json", f"--checks={CHECKS}"]
     options = ["--phases=examples,coverage,fuzzing", "--max-examples=20", "--seed=0"]
@@ -30,12 +30,15 @@ def test_whatever_schemathesis_sends_the_answer_is_a_documented_one_and_never_50
     assert demo.metric("requests_total", status="500") == 0
 
 
-def test_every_operation_documents_its_answer_and_its_errors(document):
+def test_every_operation_documents_its_response_and_its_errors(document):
     for path, method, operation in operations(document):
-        answers = operation["responses"]
+        responses = operation["responses"]
         assert operation["summary"]
-        assert "204" in answers or all("schema" in each for each in answers["200"]["content"].values()), (method, path)
-        assert path == "/metrics" or "503" in answers
+        assert "204" in responses or all("schema" in each for each in responses["200"]["content"].values()), (
+            method,
+            path,
+        )
+        assert path == "/metrics" or "503" in responses
     assert "HTTPValidationError" not in document["components"]["schemas"]
 
 

@@ -1,4 +1,4 @@
-"""Overload, faults and shutdown, against a real process whose device the test can hold still."""
+"""Overload, faults and shutdown, against a real process whose engine the test can pause."""
 
 import gzip
 import json
@@ -14,7 +14,7 @@ import torch
 
 from support import faulty
 from support.maths import expected_ffn, random_rows
-from support.server import BINARY, assert_refused, assert_served_close, serving, wait_until
+from support.server import BINARY, assert_error, assert_served_close, serving, wait_until
 
 LIMITS = ["--max-body=4MiB", "--max-json-body=1MiB", "--max-memory=16MiB", "--max-flops=1e9", "--stall-seconds=1"]
 LIMITS += ["--workers=2"]
@@ -36,11 +36,11 @@ def shared(module_files, tmp_path_factory):
 
 
 @pytest.fixture
-def check(blocks):
+def check(module_contents):
     def check(response, x):
         assert response.status_code == 200, response.text
         assert_served_close(
-            safetensors.torch.load(response.content)["y"], expected_ffn(blocks["wide"][0], "silu", x)[0]
+            safetensors.torch.load(response.content)["y"], expected_ffn(module_contents["wide"][0], "silu", x)[0]
         )
 
     return check
@@ -48,7 +48,7 @@ def check(blocks):
 
 @pytest.fixture
 def server(shared, check):
-    """Whatever a test does, everything is given back afterwards and the server still answers."""
+    """Whatever a test does, everything is given back afterwards and the server still responds."""
     yield shared
     wait_until(lambda: shared.metric("held_bytes") == shared.metric("queue_rows") == 0)
     x = random_rows(2, 96)
@@ -103,12 +103,12 @@ def read_response(connection):
 def test_requests_that_wait_share_one_batch_and_a_malformed_one_harms_none(server, pool, check):
     xs = [random_rows(rows, 96, seed=rows) for rows in range(1, 8)]
     with device_held(server):
-        answers = [pool.submit(post, server, x) for x in xs]
-        assert_refused(post(server, torch.ones(2, 5)), 422, "x has 5 columns")
+        futures = [pool.submit(post, server, x) for x in xs]
+        assert_error(post(server, torch.ones(2, 5)), 422, "x has 5 columns")
         wait_for_rows(server, 28)
         sevens = server.metric("batch_requests_bucket", le="8.0") - server.metric("batch_requests_bucket", le="4.0")
-    for answer, x in zip(answers, xs, strict=True):
-        check(answer.result(), x)
+    for future, x in zip(futures, xs, strict=True):
+        check(future.result(), x)
     assert server.metric("batch_requests_bucket", le="8.0") - server.metric("batch_requests_bucket", le="4.0") > sevens
 
 
@@ -124,60 +124,60 @@ def test_a_client_that_hangs_up_has_its_work_dropped(server):
 def test_a_deadline_ends_the_wait_and_drops_the_work(server):
     with device_held(server):
         response = server.http.post(WIDE, json={"x": [0] * 96}, headers={"x-timeout-ms": "50"})
-        assert_refused(response, 504, "deadline of 50 ms")
+        assert_error(response, 504, "deadline of 50 ms")
         wait_for_rows(server, 0)
     assert server.http.post(WIDE, json={"x": [0] * 96}, headers={"x-timeout-ms": "1e300"}).status_code == 200
-    assert_refused(server.http.post(WIDE, json={}, headers={"x-timeout-ms": "soon"}), 422, "X-Timeout-Ms is 'soon'")
+    assert_error(server.http.post(WIDE, json={}, headers={"x-timeout-ms": "soon"}), 422, "X-Timeout-Ms is 'soon'")
 
 
 def test_an_exception_fails_its_batch_alone_and_stays_in_the_log(server):
     response = post(server, signal_row(faulty.RAISE))
-    assert_refused(response, 500, response.headers["x-request-id"])
+    assert_error(response, 500, response.headers["x-request-id"])
     assert "secret" not in response.text
     assert "a secret detail" in server.log
     assert server.http.get("/health/live").status_code == 200
 
 
 def test_running_out_of_device_memory_fails_that_batch_alone(server):
-    assert_refused(post(server, signal_row(faulty.EXHAUST)), 503, "ran out of memory")
+    assert_error(post(server, signal_row(faulty.EXHAUST)), 503, "ran out of memory")
 
 
-def test_past_the_budget_is_429_before_the_body_is_sent_and_health_still_answers(server, pool, check):
-    x = random_rows(8000, 96)  # 3 MB, and as much again for its answer
+def test_past_the_budget_is_429_before_the_body_is_sent_and_health_still_responds(server, pool, check):
+    x = random_rows(8000, 96)  # 3 MB, and as much again for its response
     with device_held(server):
-        answers = [pool.submit(post, server, x) for _ in range(2)]
+        futures = [pool.submit(post, server, x) for _ in range(2)]
         wait_for_rows(server, 16000)
         with open_request(server, WIDE, b"", length=x.nbytes) as connection:
             response, error = read_response(connection)
         assert (response.status, response.headers["retry-after"], error["code"]) == (429, "1", "overloaded")
         assert server.http.get("/health").status_code == 200
-        answers.append(pool.submit(post, server, x[:1]))
+        futures.append(pool.submit(post, server, x[:1]))
         wait_for_rows(server, 16001)
-    for answer, rows in zip(answers, (x, x, x[:1]), strict=True):
-        check(answer.result(), rows)
+    for future, rows in zip(futures, (x, x, x[:1]), strict=True):
+        check(future.result(), rows)
 
 
 @pytest.mark.parametrize(
     ("content_type", "flag"), [("application/json", "--max-json-body"), (*BINARY.values(), "--max-body")]
 )
-def test_a_body_past_its_limit_is_refused_from_its_headers_or_as_it_streams(server, content_type, flag):
+def test_a_body_past_its_limit_is_rejected_from_its_headers_or_as_it_streams(server, content_type, flag):
     with open_request(server, WIDE, b"", length=10**12, content_type=content_type) as connection:
         response, error = read_response(connection)
     assert response.status == 413
     assert flag in error["detail"]
     headers = {"content-type": content_type}
-    assert_refused(server.http.post(WIDE, content=iter([b" " * 100_000] * 60), headers=headers), 413, flag)
+    assert_error(server.http.post(WIDE, content=iter([b" " * 100_000] * 60), headers=headers), 413, flag)
     bomb = gzip.compress(b" " * 50_000_000)
-    assert_refused(server.http.post(WIDE, content=bomb, headers=headers | {"content-encoding": "gzip"}), 413, flag)
+    assert_error(server.http.post(WIDE, content=bomb, headers=headers | {"content-encoding": "gzip"}), 413, flag)
 
 
-def test_a_small_body_that_asks_for_a_vast_answer_or_vast_arithmetic_is_refused(server):
+def test_a_small_body_that_asks_for_a_huge_response_or_too_many_flops_is_rejected(server):
     def posted(rows, d_ff, d_out):
         tensors = {"x": torch.ones(rows, 1), "w_up": torch.ones(1, d_ff), "w_down": torch.ones(d_ff, d_out)}
         return server.post_tensors("/ffn/relu", tensors)
 
-    assert_refused(posted(10_000, 1, 1000), 413, "memory, but --max-memory is 16.0MiB")
-    assert_refused(post(server, torch.ones(9000, 96)), 413, "--max-flops is 1e\\+09; send at most 8680")
+    assert_error(posted(10_000, 1, 1000), 413, "memory, but --max-memory is 16.0MiB")
+    assert_error(post(server, torch.ones(9000, 96)), 413, "--max-flops is 1e\\+09; send at most 8680")
 
 
 def test_rows_that_were_converted_are_charged_for_both_copies(server, pool):
@@ -190,7 +190,7 @@ def test_rows_that_were_converted_are_charged_for_both_copies(server, pool):
 
 
 def test_json_is_charged_at_what_decoding_takes(server):
-    assert_refused(server.http.post("/activations/relu", content='{"x":[' + "[]," * 300_000 + "[]]}"), 413, "memory")
+    assert_error(server.http.post("/activations/relu", content='{"x":[' + "[]," * 300_000 + "[]]}"), 413, "memory")
 
 
 def test_large_requests_cannot_lock_out_a_small_one(server, check):
@@ -224,7 +224,7 @@ def test_a_large_activation_lets_other_work_run_between_its_steps(server):
     assert server.metric("compute_seconds_count") == before + 2
 
 
-def test_endless_headers_are_refused(server):
+def test_endless_headers_are_rejected(server):
     with socket.create_connection(("127.0.0.1", server.port), timeout=30) as connection, pytest.raises(ConnectionError):
         connection.sendall(b"POST /ffn HTTP/1.1\r\n" + b"a: b\r\n" * 5_000_000)
 
@@ -243,7 +243,7 @@ def test_an_upload_that_is_cut_off_is_forgotten(server):
     wait_until(lambda: server.metric("refusals_total", cause="hung_up") == before + 1)
 
 
-def test_an_answer_that_nobody_reads_is_charged_and_then_dropped(server):
+def test_a_response_that_nobody_reads_is_charged_and_then_dropped(server):
     before = server.metric("refusals_total", cause="stalled")
     body = safetensors.torch.save({"x": torch.ones(3000, 1), "w_up": torch.ones(1, 1), "w_down": torch.ones(1, 1200)})
     with open_request(server, "/ffn/relu", body):
@@ -252,18 +252,18 @@ def test_an_answer_that_nobody_reads_is_charged_and_then_dropped(server):
         assert server.metric("held_bytes") == 0
 
 
-def test_sigterm_fails_readiness_answers_accepted_work_and_exits(module_files, tmp_path, pool, check):
+def test_sigterm_fails_readiness_finishes_accepted_work_and_exits(module_files, tmp_path, pool, check):
     x = random_rows(600, 96)
     with faulty_server(module_files, tmp_path) as server:
         with device_held(server):
-            answers = [pool.submit(post, server, x) for _ in range(4)]
+            futures = [pool.submit(post, server, x) for _ in range(4)]
             wait_for_rows(server, 2400)
             server.process.send_signal(signal.SIGTERM)
             wait_until(lambda: server.http.get("/health/ready").status_code == 503)
             assert server.http.get("/health/live").status_code == 200
-            assert_refused(post(server, x), 503, "draining")
-        for answer in answers:
-            check(answer.result(), x)
+            assert_error(post(server, x), 503, "draining")
+        for future in futures:
+            check(future.result(), x)
         assert server.process.wait(10) == 0
 
 
@@ -274,7 +274,7 @@ def test_a_broken_device_fails_liveness_and_a_drain_that_cannot_end_is_cut_short
             post(server, signal_row(faulty.BREAK_DEVICE))
             wait_until(lambda: server.http.get("/health/live").status_code == 503)
             for path in ("/health", "/health/live", "/health/ready"):
-                assert_refused(server.http.get(path), 503, "illegal memory access")
+                assert_error(server.http.get(path), 503, "illegal memory access")
             server.process.terminate()
             assert read_response(late)[0].status == 503
         assert server.process.wait(10) == 0
@@ -291,14 +291,14 @@ def test_the_server_is_live_but_not_ready_while_it_loads(module_files, tmp_path,
             connection.sendall(f"GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
             return read_response(connection)[0].status
 
-    def probe_then_release():
+    def check_health_then_release():
         try:
             return wait_until(lambda: status("/health/live"), 120), status("/health/ready"), status("/modules")
         finally:
             (tmp_path / "loading").unlink()
 
     (tmp_path / "loading").touch()
-    during = pool.submit(probe_then_release)
+    during = pool.submit(check_health_then_release)
     with faulty_server(module_files, tmp_path, "--port", port):
         assert during.result() == (200, 503, 503)
         assert status("/health/ready") == 200

@@ -53,7 +53,7 @@ def until_closed(connection):
 @pytest.mark.parametrize(
     ("sent", "responses"),
     [(b"", 0), (b"POST / HTT", 0), (relu(1), 1), (HEAD % (b"nowhere", 1), 1)],
-    ids=["at once", "in a head", "after a response", "in a refused body"],
+    ids=["at once", "in a head", "after a response", "in a rejected body"],
 )
 def test_a_connection_that_falls_silent_is_closed(connection, sent, responses):
     connection.sendall(sent)
@@ -111,7 +111,7 @@ def test_a_client_that_asks_to_close_is_told_so(connection):
     assert b"connection: close\r\n" in until_closed(connection)
 
 
-def test_endless_trailers_are_refused(connection):
+def test_endless_trailers_are_rejected(connection):
     connection.sendall(b"POST /ffn HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n1\r\na\r\n0\r\n")
     with pytest.raises(ConnectionError):
         connection.sendall(b"a: b\r\n" * 5_000_000)
@@ -126,7 +126,7 @@ def test_many_small_compressed_bodies_are_all_served(server):
         assert set(pool.map(post, range(192))) == {200}
 
 
-def test_idle_connections_give_way_at_the_limit_on_open_files():
+def test_idle_connections_are_closed_at_the_limit_on_open_files():
     def limit_files():
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 256))
 

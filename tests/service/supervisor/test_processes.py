@@ -88,13 +88,13 @@ def test_only_the_engines_load_torch_or_numba(server):
     assert [is_heavy(each) for each in server.children("engine")] == [True, True]
 
 
-def test_modules_are_spread_over_the_engines_and_each_is_served(server, blocks):
+def test_modules_are_spread_over_the_engines_and_each_is_served(server, module_contents):
     engines = {each["name"]: each["engine"] for each in server.http.get("/modules").json()["modules"]}
     assert engines["wide"] != engines["biased"]  # the two largest
     for name in ("wide", "biased"):
-        x = random_rows(300, len(blocks[name][0]["w_up"]))
+        x = random_rows(300, len(module_contents[name][0]["w_up"]))
         assert_rows_close(
-            server.compute("/ffn", {"x": x}, module=name)["y"], expected_ffn(blocks[name][0], "silu", x)[0]
+            server.compute("/ffn", {"x": x}, module=name)["y"], expected_ffn(module_contents[name][0], "silu", x)[0]
         )
     assert all(server.metric("engine_busy_seconds_total", engine=each) > 0 for each in "01")
 
@@ -127,7 +127,9 @@ def test_a_batch_spans_workers(server, clients, hold):
     assert server.metric("batch_rows_count") == before + 2
 
 
-def test_a_killed_worker_is_replaced_and_other_connections_never_notice(server, clients, blocks, hold, monkeypatch):
+def test_a_killed_worker_is_replaced_and_other_connections_never_notice(
+    server, clients, module_contents, hold, monkeypatch
+):
     (victim, doomed), (_, bystander), _ = clients.items()
     monkeypatch.setattr(server, "http", bystander)
     counted, restarts = server.metric("requests_total"), server.metric("worker_restarts_total")
@@ -140,18 +142,18 @@ def test_a_killed_worker_is_replaced_and_other_connections_never_notice(server, 
     x = random_rows(7, 96)
     with ExitStack() as stack:
         for client in (bystander, *one_client_each(server, stack).values()):
-            assert_rows_close(post(client, x), expected_ffn(blocks["wide"][0], "silu", x)[0])
+            assert_rows_close(post(client, x), expected_ffn(module_contents["wide"][0], "silu", x)[0])
     for engine in server.children("engine"):  # which has let go of the dead worker's memory
         maps = Path(f"/proc/{engine.pid}/maps")
         wait_until(lambda maps=maps: maps.read_text().count("gatedffn-tensors") == WORKERS)
 
 
-def test_no_response_is_wrong_while_clients_give_up_and_workers_die(server, blocks):
+def test_no_response_is_wrong_while_clients_give_up_and_workers_die(server, module_contents):
     done = threading.Event()
 
     def call(seed):
         x, hurries = random_rows([1, 40, 700][seed % 3], 96, seed=seed), cycle([{}, {"x-timeout-ms": "1"}])
-        expected, body = expected_ffn(blocks["wide"][0], "silu", x)[0], safetensors.torch.save({"x": x})
+        expected, body = expected_ffn(module_contents["wide"][0], "silu", x)[0], safetensors.torch.save({"x": x})
         with httpx.Client(base_url=server.url, trust_env=False, timeout=60) as client:
             while not done.is_set():
                 with suppress(httpx.TransportError):
@@ -174,12 +176,12 @@ def test_no_response_is_wrong_while_clients_give_up_and_workers_die(server, bloc
         each.result()  # raises what failed in that thread
 
 
-def test_a_worker_that_is_frozen_holds_up_no_other(clients, blocks):
+def test_a_worker_that_is_frozen_holds_up_no_other(clients, module_contents):
     (frozen, _), (_, client), _ = clients.items()
     x = random_rows(3, 96)
     frozen.suspend()
     try:
-        assert_rows_close(post(client, x), expected_ffn(blocks["wide"][0], "silu", x)[0])
+        assert_rows_close(post(client, x), expected_ffn(module_contents["wide"][0], "silu", x)[0])
         assert client.get("/metrics").status_code == 200
     finally:
         frozen.resume()

@@ -14,7 +14,7 @@ from safetensors import safe_open
 from safetensors.torch import save
 
 from support.maths import expected_ffn, random_rows, random_tensors
-from support.server import assert_refused, assert_served_close, serving, wait_until
+from support.server import assert_error, assert_served_close, serving, wait_until
 
 KEY = "open-sesame"
 FIXED = "cli=random:swiglu:4x8"
@@ -23,19 +23,19 @@ X = random_rows(3, 16)
 
 
 def version(seed, d_ff=24):
-    """A module file, and its answer for X."""
+    """A module file, and its output for X."""
     tensors = random_tensors(16, d_ff, biases=True, seed=seed)
     return save(tensors, {"activation": "silu"}), expected_ffn(tensors, "silu", X)[0]
 
 
-def answer(server, name):
+def output(server, name):
     return server.compute("/ffn", {"x": X}, module=name)["y"]
 
 
 def serves(server, name, expected):
     if server.http.get(f"/modules/{name}").status_code == 404:
         return expected is None
-    return expected is not None and torch.allclose(answer(server, name).double(), expected, atol=1e-4)
+    return expected is not None and torch.allclose(output(server, name).double(), expected, atol=1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -64,12 +64,12 @@ def test_put_replace_and_delete_reach_a_replica(server, replica):
         body, expected = version(seed)
         response = server.http.put("/modules/shared.ffn-1", content=body)
         assert (response.status_code, response.json()["variant"]) == (status, "swiglu")
-        assert_served_close(answer(server, "shared.ffn-1"), expected)
+        assert_served_close(output(server, "shared.ffn-1"), expected)
         wait_until(lambda expected=expected: serves(replica, "shared.ffn-1", expected))
     assert server.http.delete("/modules/shared.ffn-1").status_code == 204
     assert serves(server, "shared.ffn-1", None)
     wait_until(lambda: serves(replica, "shared.ffn-1", None))
-    assert_refused(server.http.delete("/modules/shared.ffn-1"), 404, "the store has no module")
+    assert_error(server.http.delete("/modules/shared.ffn-1"), 404, "the store has no module")
 
 
 def test_a_stored_file_carries_its_format_version_and_activation(server, folder):
@@ -103,12 +103,12 @@ def test_a_version_1_file_opens(server, folder):
         ("", lambda: version(4, 250_000)[0], 413, "--max-upload"),
     ],
 )
-def test_a_failed_write_leaves_the_old_module_and_no_litter(server, folder, query, body, status, message):
+def test_a_failed_write_leaves_the_old_module_and_no_temporary_file(server, folder, query, body, status, message):
     good, expected = version(3)
     server.http.put("/modules/kept", content=good).raise_for_status()
     stored = (folder / "kept.safetensors").read_bytes()
-    assert_refused(server.http.put(f"/modules/kept{query}", content=body()), status, message)
-    assert_served_close(answer(server, "kept"), expected)
+    assert_error(server.http.put(f"/modules/kept{query}", content=body()), status, message)
+    assert_served_close(output(server, "kept"), expected)
     assert (folder / "kept.safetensors").read_bytes() == stored
     assert not list(folder.glob(".*"))
 
@@ -118,23 +118,23 @@ def test_a_failed_write_leaves_the_old_module_and_no_litter(server, folder, quer
 )
 @pytest.mark.parametrize("method", ["PUT", "DELETE"])
 def test_names_cannot_leave_the_folder(server, folder, method, name):
-    assert_refused(server.http.request(method, f"/modules/{name}", content=version(1)[0]), 422, "must be up to 200")
+    assert_error(server.http.request(method, f"/modules/{name}", content=version(1)[0]), 422, "must be up to 200")
     assert list(folder.parent.iterdir()) == [folder]
 
 
 def test_names_from_the_command_line_are_not_the_stores(server):
     (name,) = (each["name"] for each in server.http.get("/modules").json()["modules"] if each["name"].startswith("cli"))
-    assert_refused(server.http.put(f"/modules/{name}", content=version(1)[0]), 409, "command line")
-    assert_refused(server.http.delete(f"/modules/{name}"), 409, "command line")
+    assert_error(server.http.put(f"/modules/{name}", content=version(1)[0]), 409, "command line")
+    assert_error(server.http.delete(f"/modules/{name}"), 409, "command line")
 
 
 def test_writes_need_a_store_and_a_key(demo, replica):
     for each in (demo, replica):
-        assert_refused(each.http.put("/modules/new", content=version(1)[0]), 403, "--store and GATEDFFN_API_KEY")
-        assert_refused(each.http.delete("/modules/new"), 403, "--store and GATEDFFN_API_KEY")
+        assert_error(each.http.put("/modules/new", content=version(1)[0]), 403, "--store and GATEDFFN_API_KEY")
+        assert_error(each.http.delete("/modules/new"), 403, "--store and GATEDFFN_API_KEY")
 
 
-def test_a_damaged_file_is_reported_stops_no_other_and_is_served_once_mended(server, folder):
+def test_a_damaged_file_is_reported_stops_no_other_and_is_served_once_fixed(server, folder):
     body, expected = version(5)
     (folder / "damaged.safetensors").write_bytes(body[:100])
     (folder / "sound.safetensors").write_bytes(body)
@@ -177,12 +177,12 @@ def test_a_put_is_either_done_and_acknowledged_or_late_and_not_done(server):
         status = server.http.put("/modules/hurried", content=body, headers={"x-timeout-ms": str(turn / 4)}).status_code
         current = {200: expected, 504: current}[status]
         time.sleep(0.01)  # for a commit that had been left running
-        assert_served_close(answer(server, "hurried"), current)
+        assert_served_close(output(server, "hurried"), current)
 
 
 def test_a_delete_with_an_unknown_option_deletes_nothing(server):
     server.http.put("/modules/spared", content=version(1)[0]).raise_for_status()
-    assert_refused(server.http.delete("/modules/spared?dry_run=true"), 422, "'dry_run' is not an option")
+    assert_error(server.http.delete("/modules/spared?dry_run=true"), 422, "'dry_run' is not an option")
     assert server.http.get("/modules/spared").status_code == 200
 
 
@@ -210,7 +210,7 @@ def test_a_file_is_not_loaded_while_it_is_being_written_and_readiness_waits_for_
     with ThreadPoolExecutor() as pool:
         pool.submit(write_the_rest)
         with serving("--store", tmp_path) as server:
-            assert_served_close(answer(server, "slow"), expected)
+            assert_served_close(output(server, "slow"), expected)
 
 
 def test_a_put_holds_on_every_worker_at_once(server):
@@ -226,12 +226,12 @@ def test_clamps_given_with_a_put_are_stored(server, folder):
     server.http.put(
         "/modules/clamped?activation=swiglu&limit=0.5&up_offset=1", content=save(tensors)
     ).raise_for_status()
-    assert_served_close(answer(server, "clamped"), expected_ffn(tensors, "silu", X, limit=0.5, up_offset=1)[0])
+    assert_served_close(output(server, "clamped"), expected_ffn(tensors, "silu", X, limit=0.5, up_offset=1)[0])
     stored = (folder / "clamped.safetensors").read_bytes()
-    assert_refused(server.http.put("/modules/clamped?limit=7", content=stored), 422, "metadata says '0.5'")
+    assert_error(server.http.put("/modules/clamped?limit=7", content=stored), 422, "metadata says '0.5'")
 
 
-def test_the_draft_of_a_killed_upload_goes_at_once_but_not_before(server, folder):
+def test_the_temporary_file_of_a_killed_upload_goes_at_once_but_not_before(server, folder):
     body = version(4, 100_000)[0]
     with socket.create_connection(("127.0.0.1", server.port)) as upload:
         head = f"PUT /modules/cut HTTP/1.1\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(body)}\r\n\r\n"
@@ -244,7 +244,7 @@ def test_the_draft_of_a_killed_upload_goes_at_once_but_not_before(server, folder
         wait_until(lambda: not draft.exists())
 
 
-def test_only_old_drafts_are_swept_away(server, folder):
+def test_only_old_temporary_files_are_removed(server, folder):
     old, young = folder / ".upload-old", folder / ".upload-young"
     young.write_bytes(b"another host's")
     old.touch()
@@ -277,7 +277,7 @@ def test_an_acknowledged_module_survives_kill_9_and_an_empty_store_is_ready(tmp_
         first.http.put("/modules/durable", content=body).raise_for_status()
         first.process.kill()
     with serving("--store", tmp_path) as second:
-        assert_served_close(answer(second, "durable"), expected)
+        assert_served_close(output(second, "durable"), expected)
 
 
 def test_the_key_guards_all_but_health_metrics_and_pages(server):

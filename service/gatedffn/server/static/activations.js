@@ -5,7 +5,7 @@ import { Plot } from "./plot.js";
 import { remember, updater } from "./section.js";
 
 const HUES = [25, 355, 60, 300, 95, 225, 262, 330, 155, 190, 122];
-const SIGHTS = {
+const PRESETS = {
   "The usual three": { names: ["relu", "gelu", "silu"], from: -5, to: 3, at: -1 },
   "ReLU's corner": { names: ["relu", "leaky_relu"], from: -2, to: 2, at: 0 },
   "SiLU's dip": { names: ["silu"], from: -7, to: 1, at: -1.28 },
@@ -75,22 +75,22 @@ export function activationsSection(api, listed) {
     $("readings").replaceChildren(...curves.map((curve) => reading(curve, at)));
   }
 
-  function see({ names, at, ...settings }) {
+  function apply({ names, at, ...settings }) {
     for (const { name, box } of activations) box.checked = names.includes(name);
     for (const [name, value] of Object.entries({ subtract: "", ...settings })) fields[name].value = value;
     cursor.value = ((at - settings.from) / (settings.to - settings.from)) * steps;
   }
 
-  function currentSight() {
+  function currentSettings() {
     const settings = Object.fromEntries(new FormData($("curves")));
     return { names: ticked().map(({ name }) => name), at: shown.xs[cursor.valueAsNumber], ...settings };
   }
 
   $("choices").append(...activations.map(({ name, hue, box }) => html("label", { "--hue": hue }, box, name)));
   fields.subtract.append(...activations.map(({ name }) => html("option", {}, name)));
-  for (const [title, sight] of Object.entries(SIGHTS)) {
-    $("sights").appendChild(html("button", { type: "button" }, title)).onclick = () => {
-      see(sight);
+  for (const [title, preset] of Object.entries(PRESETS)) {
+    $("presets").appendChild(html("button", { type: "button" }, title)).onclick = () => {
+      apply(preset);
       update();
     };
   }
@@ -102,7 +102,7 @@ export function activationsSection(api, listed) {
   };
   cursor.oninput = () => draw(shown);
   $("activations").hidden = false;
-  see(remember($("activations"), currentSight) ?? Object.values(SIGHTS)[0]);
+  apply(remember($("activations"), currentSettings) ?? Object.values(PRESETS)[0]);
   return update;
 }
 

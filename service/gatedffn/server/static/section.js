@@ -1,6 +1,6 @@
 // What the page's two sections share: loading from the server, and outliving a reload.
 
-const PATIENCE_MS = 400;
+const BUSY_DELAY_MS = 400;
 
 // Makes `update()`, which runs `show(await load())`. If the load fails, `show` gets nothing and the section says why.
 // There is one load at a time, so a dragged slider neither floods the server nor ends on a stale response.
@@ -12,7 +12,7 @@ export function updater(section, load, show) {
     running = true;
     while (wanted) {
       wanted = false;
-      const timer = setTimeout(() => (section.ariaBusy = true), PATIENCE_MS);
+      const timer = setTimeout(() => (section.ariaBusy = true), BUSY_DELAY_MS);
       const [outcome] = await Promise.allSettled([load()]);
       clearTimeout(timer);
       section.querySelector(".error").textContent = outcome.reason?.message ?? "";

@@ -18,7 +18,7 @@ def fake(monkeypatch):
 @pytest.fixture
 def device(request):
     if torch.cuda.is_available():
-        gc.collect()  # destroying an earlier test's graph would spoil a capture
+        gc.collect()  # destroying an earlier test's graph would invalidate a capture
         return torch.device("cuda:0")
     request.getfixturevalue("fake")
     return torch.device("cpu")

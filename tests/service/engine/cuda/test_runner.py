@@ -62,7 +62,7 @@ def test_a_small_batch_is_one_replay_and_a_large_one_is_none(graphs, fake):
 
 def test_padding_rows_hold_nothing_of_an_earlier_request(graphs):
     def leaky(kernel):
-        """Any NaN among the rows spoils them all."""
+        """Any NaN among the rows makes them all NaN."""
         return lambda x, hidden: kernel(x + 0 * x.sum(), hidden)
 
     runner, _ = load(graphs, wrap=leaky)
@@ -139,7 +139,7 @@ def test_a_wrong_graph_is_dropped_and_the_others_are_kept(graphs):
 
 
 def test_an_error_in_a_capture_ends_it_and_leaves_plain_launches(graphs, fake):
-    def refusing(kernel):
+    def failing_in_capture(kernel):
         def run(x, hidden):
             if fake.capturing:
                 raise RuntimeError("operation not permitted when stream is capturing")
@@ -147,25 +147,25 @@ def test_an_error_in_a_capture_ends_it_and_leaves_plain_launches(graphs, fake):
 
         return run
 
-    runner, failure = load(graphs, wrap=refusing)
+    runner, failure = load(graphs, wrap=failing_in_capture)
     assert "not permitted" in failure
     assert not runner.graphs
     check(runner, 3)
 
 
-def test_a_spoilt_capture_costs_one_graph_and_not_every_later_one(graphs, fake, caplog):
+def test_an_invalidated_capture_costs_one_graph_and_not_every_later_one(graphs, fake, caplog):
     faults = [RuntimeError("operation not permitted when stream is capturing")]
 
-    def spoiling_once(kernel):
+    def invalidating_once(kernel):
         def run(x, hidden):
             if fake.capturing and len(x) == 64 and faults:
-                fake.capturing.is_spoilt = True
+                fake.capturing.is_invalidated = True
                 raise faults.pop()
             return kernel(x, hidden)
 
         return run
 
-    runner, failure = load(graphs, wrap=spoiling_once)
+    runner, failure = load(graphs, wrap=invalidating_once)
     assert "previous error during capture" in failure
     assert "not permitted" in caplog.text
     assert len(runner.graphs) == GRAPHS_EACH - 1
