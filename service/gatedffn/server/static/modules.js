@@ -118,12 +118,14 @@ function describeHidden(hidden) {
 function parseNumbers(text) {
   if (/\.\.\.|…/.test(text)) throw new Error("“...” stands for numbers that were left out. Print .tolist().");
   const bare = text
+    .replace(/^\s*\{\s*"x"\s*:(.*)\}\s*$/s, "$1") // a request's body
     .replaceAll("−", "-")
     .replaceAll(/,\s*\w+=(\(.*?\)|[^,)]*)/g, "") // such as dtype=float32, or shape=(1, 4)
     .replaceAll(/\b(\w+\.)?(tensor|array|float\d+|int\d+)\(/gi, "(");
   const words = bare.match(/[^\s,;[\]()]+/g) ?? [];
   const wrong = words.find((word) => !Number.isFinite(Number(word)));
   if (wrong) throw new Error(`“${wrong.slice(0, 40)}” is not a finite number.`);
+  if (/\].*\[/s.test(bare)) throw new Error("That is more than one row. Send one row at a time.");
   return words.map(Number);
 }
 
@@ -144,5 +146,5 @@ function fillRoutes({ expert_ids, top_k }) {
 
 function formatBytes(bytes) {
   const power = Math.min(4, Math.floor(Math.log2(bytes) / 10));
-  return `${format(bytes / 1024 ** power, 3)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+  return `${format(bytes / 1024 ** power, 3)}\u00a0${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }

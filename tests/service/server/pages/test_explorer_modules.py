@@ -48,7 +48,8 @@ def test_a_row_is_read_as_people_paste_it(unlocked):
     row = ROW.numpy()
     printed = [ROW, ROW[None].bfloat16(), ROW.clone().requires_grad_() * 1, row, row.astype(float), list(row)]
     others = ["[[0.5 −1.\n2e0]]", "0.5\t-1\t2\r\n", "torch.tensor([.5, -1, 2], device='cuda:0')", str(row)]
-    for text in [*map(repr, printed), *others, "tf.Tensor([0.5 -1. 2.], shape=(1, 3), dtype=float32)"]:
+    others += ["tf.Tensor([0.5 -1. 2.], shape=(1, 3), dtype=float32)", '{"x": [0.5, -1,\n2]}\n']
+    for text in [*map(repr, printed), *others]:
         send(unlocked, "")
         expect(unlocked.locator("#response")).to_be_hidden()
         send(unlocked, text)
@@ -73,6 +74,7 @@ def test_a_wrong_row_is_explained_and_leaves_no_old_response(explorer):
         "1, 2, <b>3</b>, 4": "“<b>3</b>” is not",
         "1, 2, exp(3), 4": "“exp” is not",
         repr(torch.ones(2000)): "numbers that were left out",
+        repr(torch.ones(2, 2)): "more than one row",
         "1, 2, 3, 1e300": "float32",
     }
     for text, message in messages.items():
