@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from llvmlite import ir
 from numba.core import cgutils
 
-from gatedffn_kernels.cpu.machine import INTEGER_BYTES, LINE, PREFETCH_LEVEL
+from gatedffn_kernels.cpu.machine import INTEGER_BYTES, LINE
 
 
 class _BFloat16(ir.Type):  # type: ignore[misc]
@@ -91,6 +91,6 @@ def opaque(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 
 def prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
-    """Never faults, wherever it points."""
-    for_reading, locality, data = I32(0), I32(4 - PREFETCH_LEVEL), I32(1)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, locality, data)
+    """Never faults, wherever it points. On Zen 5 the hint for L1 streams half as fast again as the one for L2."""
+    for_reading, into_l1, data = I32(0), I32(3), I32(1)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_l1, data)

@@ -1,6 +1,5 @@
 """The vector width and tile size for the CPU that numba compiles for, which NUMBA_CPU_FEATURES can override."""
 
-from llvmlite import binding
 from numba.core import codegen, config
 
 FEATURES: str = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
@@ -16,9 +15,6 @@ BFLOAT16_DOT = _has("avx512bf16")
 INT16_DOT = _has("avx512vnni")
 INTEGER_BYTES = 64 if _has("avx512bw") else 32 if _has("avx2") else 0  # that int16 dot products and byte shuffles take
 FLOAT16_CONVERSIONS = _has("f16c") or _has("neon")  # without them LLVM would call routines that numba lacks
-
-# Weights stream half as fast again on Zen 5 when prefetched into L1, but up to a fifth faster on Zen 4 into L2.
-PREFETCH_LEVEL = 2 if (config.CPU_NAME or binding.get_host_cpu_name()) == "znver4" else 1
 
 # A tile's sums take 24 of 32 registers, or 12 of 16. The rest hold one row of a panel and one value of x.
 TILE_ROWS = 6
