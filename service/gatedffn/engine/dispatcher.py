@@ -25,6 +25,10 @@ from gatedffn_kernels import InputError
 
 log = logging.getLogger(__name__)
 
+# A core that has slept is slow to wake, and its caches are cold. So while a lone client's requests follow each other
+# this closely, the engine polls for the next.
+POLL_SECONDS = 0.001
+
 
 class WorkerLink:
     """To one worker. Its shared memory stays mapped for as long as a batch refers to it, even if the worker is dead."""
@@ -57,7 +61,7 @@ class Dispatcher:
         self._epoll = select.epoll()
         self._reading = threading.Lock()  # held by the one thread that waits for jobs
         self._lock = threading.Lock()  # over the batcher, the links and the metrics
-        self._busy_until = 0.0
+        self._busy_until = self._poll_until = 0.0
 
     def start(self, device: Device) -> None:
         self._device = device
@@ -84,7 +88,10 @@ class Dispatcher:
 
     def _next_batch(self) -> Batch[Work]:
         while True:
-            events = self._epoll.poll(0 if self._batcher else -1, len(self._links) or 1)
+            timeout = 0 if self._batcher or monotonic() < self._poll_until else -1
+            if not (events := self._epoll.poll(timeout, len(self._links) or 1)) and not self._batcher:
+                os.sched_yield()
+                continue
             with self._lock:
                 for descriptor, mask in events:
                     self._attend(self._links[descriptor], mask)
@@ -162,7 +169,8 @@ class Dispatcher:
         seconds = ended - began
         metrics.COMPUTE_SECONDS.observe(row, seconds)
         row[metrics.ENGINE_BUSY_SECONDS] += ended - max(began, self._busy_until)  # threads overlap
-        self._busy_until = ended
+        is_lone = len(batch) == 1 and began - self._busy_until < POLL_SECONDS
+        self._busy_until, self._poll_until = ended, ended + is_lone * POLL_SECONDS
         if is_resident := isinstance(batch[0][0].run, Runner):
             metrics.BATCH_ROWS.observe(row, rows)
             metrics.BATCH_REQUESTS.observe(row, len(batch))
