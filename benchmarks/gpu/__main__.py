@@ -28,7 +28,7 @@ METHOD = "Times are µs for one call on an idle GPU, with L2 flushed. Each resul
 TESTS = (
     *("tests/kernel", "--ignore=tests/kernel/cpu", "--ignore=tests/kernel/gpu/test_compiled.py"),
     *("tests/service/engine", "tests/service/commands/test_measure.py", "tests/service/commands/test_check.py"),
-    *("tests/service/server", "--ignore=tests/service/server/test_pages.py"),
+    *("tests/service/server", "--ignore=tests/service/server/pages"),
 )
 PARALLEL = ("--numprocesses=auto", "--maxprocesses=12", "--dist=worksteal")  # most of their time is compiling
 
