@@ -44,6 +44,14 @@ def test_prelu_takes_a_slope_for_each_channel_and_returns_their_gradients(demo):
     assert (result["y"], result["dalpha"]) == ([[-0.5, -0.5], [-2, 3]], [-5, -2])
 
 
+def test_a_slopes_gradient_is_summed_over_slices_without_rounding(demo):
+    x = -random_rows(1024, 1024).abs().bfloat16().repeat(2, 1)
+    grad = torch.ones_like(x)
+    grad[1024:-1] = -1  # the halves cancel but for one row
+    tensors = {"x": x, "grad": grad, "alpha": torch.ones(1024)}
+    assert torch.equal(demo.compute("/activations/prelu", tensors, derivative=True)["dalpha"], 2 * x[-1])
+
+
 def test_infinities_reach_their_limits_through_safetensors(demo):
     y = demo.compute("/activations/silu", {"x": torch.tensor([-inf, inf, nan])})["y"]
     torch.testing.assert_close(y, torch.tensor([0, inf, nan]), equal_nan=True)
