@@ -50,7 +50,7 @@ def _check_local(address: str, host: bytes | None, origin: bytes | None) -> None
     for header, prefix, value in (("Host", "//", host), ("Origin", "", origin)):
         if value is not None:
             name = _host_name(prefix + value.decode("latin-1"))
-            if not (name and (is_loopback(name) or name == address)):
+            if not (name and (is_loopback(name) or name in (address, "0.0.0.0"))):
                 raise ForbiddenError(
                     f"the request's {header} is {quote(value.decode('latin-1'))}, "
                     f"but with no key this server answers only its own machine; {WAY_OUT}"

@@ -34,7 +34,7 @@ def test_a_foreign_host_or_origin_is_told_which_settings_allow_it(resident, head
     assert resident.http.get("/health/ready", headers=headers).status_code == 200
 
 
-@pytest.mark.parametrize("name", ["localhost:9", "LOCALHOST", "127.0.0.2:80", "[::1]:8000", "app.localhost"])
+@pytest.mark.parametrize("name", ["localhost:9", "LOCALHOST", "127.0.0.2", "0.0.0.0:80", "[::1]:80", "app.localhost"])
 def test_the_machines_own_names_pass(resident, name):
     assert resident.http.get("/modules", headers={"host": name, "origin": f"http://{name}"}).status_code == 200
 
