@@ -169,7 +169,7 @@ class Dispatcher:
         seconds = ended - began
         metrics.COMPUTE_SECONDS.observe(row, seconds)
         row[metrics.ENGINE_BUSY_SECONDS] += ended - max(began, self._busy_until)  # threads overlap
-        is_lone = len(batch) == 1 and began - self._busy_until < POLL_SECONDS
+        is_lone = len(batch) == 1 and rows == batch[0][0].rows and began - self._busy_until < POLL_SECONDS
         self._busy_until, self._poll_until = ended, ended + is_lone * POLL_SECONDS
         if is_resident := isinstance(batch[0][0].run, Runner):
             metrics.BATCH_ROWS.observe(row, rows)
