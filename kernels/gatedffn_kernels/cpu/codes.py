@@ -7,6 +7,7 @@ CODES has the `Code` of each format. The loops are the same for all.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -26,7 +27,15 @@ from gatedffn_kernels.cpu.instructions import (
     reserve,
     shuffle,
 )
-from gatedffn_kernels.cpu.machine import BFLOAT16_DOT, INTEGER_BYTES, LANES, PAIRS_PANELS, PANEL, TILE_ROWS
+from gatedffn_kernels.cpu.machine import (
+    BFLOAT16_DOT,
+    BYTE_PERMUTES,
+    INTEGER_BYTES,
+    LANES,
+    PAIRS_PANELS,
+    PANEL,
+    TILE_ROWS,
+)
 from gatedffn_kernels.formats import FP4_VALUES, INT4_ZERO
 
 REGISTER, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
@@ -85,11 +94,8 @@ class Code:
         raise NotImplementedError
 
     def pairs(self, at: ir.Value, zero: ir.Value | None) -> Iterator[ir.Value]:
-        """WORDS for each two inputs, exactly, in `fast_method`'s type. By default, the top halves of `floats`."""
-        builder = self.builder
-        floats = (builder.bitcast(each, WORDS) for each in self.floats(at, zero))
-        for even, odd in zip(floats, floats, strict=True):
-            yield builder.or_(builder.lshr(even, constant(WORDS, 16)), odd)
+        """WORDS for each two inputs, exactly, in `fast_method`'s type."""
+        raise NotImplementedError
 
     def _runs(self, at: ir.Value, count: int) -> Iterator[ir.Value]:
         """The register in vectors of `count` codes."""
@@ -135,13 +141,13 @@ class BFloat16(Halves):
 
 
 class Fp8(Code):
-    """A few bit operations make float16 of it, and the CPU converts that.
+    """For float32, a few bit operations make float16 of it, and the CPU converts that.
 
     The conversion is twice as fast from memory as from a register, but only once the store has landed. So the float16
     goes through the stack, one step ahead of its use.
     """
 
-    bits, unit, fast_method = 8, E4M3_UNIT, BFLOAT16_METHOD
+    bits, unit, fast_method = 8, E4M3_UNIT, BFLOAT16_METHOD if BYTE_PERMUTES else Method.FMA
     tile_rows, direct_rows = (6, (18, 12)) if WIDE else (5, (18, 10))
     STEP_BYTES = QUANTIZED_STEP * PANEL
 
@@ -158,6 +164,19 @@ class Fp8(Code):
             if k == 3:
                 self._stage(offset(builder, at, self.STEP_BYTES), start)
             yield widened(builder, halves, FLOAT16)
+
+    def pairs(self, at: ir.Value, zero: ir.Value | None) -> Iterator[ir.Value]:
+        """bfloat16 from two tables of the 128 magnitudes: of their low bytes, and of their high ones."""
+        builder, codes = self.builder, self.builder.load(at, typ=BYTES)
+        magnitudes = torch.arange(128, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).bfloat16() / self.unit
+        tables = magnitudes.view(torch.uint8).view(2, 64, 2).permute(2, 0, 1).tolist()
+        pick = partial(call, builder, "llvm.x86.avx512.vpermi2var.qi.512", BYTES)  # (bytes, indices, 64 more bytes)
+        low, high = (pick(BYTES(first), codes, BYTES(second)) for first, second in tables)
+        high = builder.or_(high, builder.and_(codes, constant(BYTES, 0x80)))
+        for even in (0, 2):
+            order = [k * LANES + lane + half for lane in range(LANES) for k in (even, even + 1) for half in (0, 64)]
+            indices = opaque(builder, BYTES(order))  # or LLVM would take twenty shuffles for it
+            yield builder.bitcast(pick(low, indices, high), WORDS)
 
     def _stage(self, at: ir.Value, start: int) -> None:
         for index, codes in enumerate(self._runs(at, 2 * LANES)):

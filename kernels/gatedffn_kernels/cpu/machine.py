@@ -13,6 +13,7 @@ LINE = 64  # bytes in a cache line
 LANES = 16 if _has("avx512f") else 8 if _has("avx") else 4  # float32 values in a register
 BFLOAT16_DOT = _has("avx512bf16")
 INT16_DOT = _has("avx512vnni")
+BYTE_PERMUTES = _has("avx512vbmi")
 INTEGER_BYTES = 64 if _has("avx512bw") else 32 if _has("avx2") else 0  # that int16 dot products and byte shuffles take
 FLOAT16_CONVERSIONS = _has("f16c") or _has("neon")  # without them LLVM would call routines that numba lacks
 
