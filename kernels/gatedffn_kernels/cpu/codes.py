@@ -87,7 +87,7 @@ class Code:
         return self.builder.bitcast(shuffle(self.builder, codes, codes, order), WORDS)
 
     def begin(self, codes: ir.Value) -> None:
-        """Before the loop over a panel's codes. The loop then asks for each register of one step, in order."""
+        """Before a loop over a panel's `floats`. The loop then asks for each register of one step, in order."""
 
     def floats(self, at: ir.Value, zero: ir.Value | None) -> Iterator[ir.Value]:
         """A REGISTER for each input, exactly."""

@@ -60,7 +60,7 @@ def _define_tile(format: Format, method: Method, rows: int, panels: int, module:
     """
     builder, pointers, (x_stride, depth, group, ahead, rate) = routine(module, pointers=6, integers=5)
     x, sums, *starts = pointers
-    decoders = [_decoder(builder, format, each) for each in starts[0 : 2 * panels : 2]]
+    decoders = [_decoder(builder, format, method, each) for each in starts[0 : 2 * panels : 2]]
     step = FLOAT_STEP // panels if format.code.is_float else QUANTIZED_STEP
     lines = max(1, step * format.input_bytes // LINE)
     pace = builder.udiv(builder.add(builder.mul(rate, I64(step)), I64(lines - 1)), I64(lines))  # between prefetches
@@ -112,7 +112,7 @@ def _define_expand(format: Format, method: Method, module: ir.Module) -> ir.Func
     """Writes `depth` inputs of a panel in `format.expanded(method)`."""
     builder, pointers, (depth, group) = routine(module, pointers=4, integers=2)
     codes, scales, new_codes, new_scales = (_Cursor(builder, each) for each in pointers)
-    code = _decoder(builder, format, pointers[0])
+    code = _decoder(builder, format, method, pointers[0])
     with _groups(builder, depth, group) as length:
         scales_at = _take_scales(builder, format, scales)
         zeros = [format.load_zero(builder, scales_at, column) for column in COLUMNS]
@@ -169,9 +169,10 @@ def _take_scales(builder: ir.IRBuilder, format: Format, scales: _Cursor) -> ir.V
     return at
 
 
-def _decoder(builder: ir.IRBuilder, format: Format, codes: ir.Value) -> Code:
+def _decoder(builder: ir.IRBuilder, format: Format, method: Method, codes: ir.Value) -> Code:
     code = format.code(builder)
-    code.begin(codes)
+    if method == Method.FMA:
+        code.begin(codes)
     return code
 
 
