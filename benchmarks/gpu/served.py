@@ -10,8 +10,7 @@ import torch
 
 from benchmarks import processes, wrk
 from benchmarks.layers import Layer
-from benchmarks.timing import table
-from gatedffn_kernels import reference
+from benchmarks.timing import check_output, table
 
 SERVERS = {"ours": (None, "triton"), "eager torch": ("eager", "torch")}  # the patch, and the back end
 CELLS = ((1, 1), (1, 64), (1, 512), (128, 64))  # rows and clients
@@ -44,9 +43,7 @@ def _measure(device: torch.device, size: str, seconds: int) -> Iterator[tuple[ob
             request = wrk.safetensors_request("/ffn/swiglu", {"x": x})
             options = {"headers": request.headers, "content": request.body, "timeout": 60, "trust_env": False}
             response = httpx.post(server.url + request.paths[0], **options).raise_for_status()
-            error = reference.row_error(request.read(response)[:2], layer.exact(x[:2])[0])
-            if not error <= reference.tolerance(x.dtype, device):
-                raise RuntimeError(f"{name} is off by {error:.1e}")
+            check_output(name, request.read(response)[:2], layer.exact(x[:2])[0], x.dtype)
             before = server.metrics()
             rate = wrk.measure(server, request, clients, seconds, threads=min(clients, WRK_THREADS))
             after = server.metrics()
