@@ -98,7 +98,7 @@ class Device:
         return weights.quantized(self.quantize) if self.quantize else weights
 
     def load(self, name: str, weights: Weights) -> Module:
-        """From weights on the host, with nothing left to compile. Safe while other modules are being served."""
+        """From stored or prepared weights, with nothing left to compile. Safe while other modules are being served."""
         with self.loading(name):
             weights = self.prepare(weights)
             max_rows = self._mixture_rows if weights.experts else self.max_rows
